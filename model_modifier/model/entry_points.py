@@ -1,0 +1,130 @@
+"""Everything in a model that a user can call."""
+
+import enum
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
+from tensorflow.python.framework import op_def_registry
+
+from model_modifier.errors import RefusalError
+from model_modifier.model import objects
+from model_modifier.model.checkpoint import Variable
+from model_modifier.model.edges import ancestors, is_control, node_of, tensors_of
+from model_modifier.model.saver import node_variables
+from model_modifier.model.stored import Graph
+
+WHOLE_GRAPH = "graph"
+
+
+class Kind(enum.Enum):
+    SIGNATURE = enum.auto()
+    INFERENCE = enum.auto()
+    """Another traced function, such as `serve`, or `__call__` with training off."""
+    LAYER = enum.auto()
+    """The same for a Keras layer inside the model."""
+    TRAINING = enum.auto()
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    name: str
+    kind: Kind
+    function: str | None
+    """Its name in the library, or None for the top-level graph."""
+    inputs: Mapping[str, str]
+    """By name: an argument of the function, or a top-level tensor."""
+    outputs: Mapping[str, str]
+    """By name: an output argument of the function, or a top-level tensor."""
+    variables: Mapping[str, Variable]
+    """By captured argument, or by top-level node."""
+    constants: Mapping[str, TensorProto] = field(default_factory=dict)
+    """By captured argument."""
+
+
+def entry_points(graph: Graph) -> list[EntryPoint]:
+    """The signatures, then the other traced functions. Refuses variables that are missing or do not fit."""
+    try:
+        found = list(_traced_functions(graph, graph.objects) if graph.objects else _session_signatures(graph))
+    except (LookupError, ValueError) as error:
+        raise RefusalError(
+            f"The model is damaged: it refers to a part that it does not hold ({error}). Export it again."
+        ) from error
+    for variable in dict.fromkeys(variable for entry in found for variable in entry.variables.values()):
+        graph.checkpoint.verify(variable)
+    return sorted(found, key=lambda entry: entry.kind.value)
+
+
+def loose_ends(graph: Graph) -> tuple[dict[str, str], dict[str, str]]:
+    """The inputs and outputs of a graph without signatures: its placeholders, and the results that nothing reads."""
+    nodes = graph.graph_def.node
+    read = {node_of(tensor) for node in nodes for tensor in node.input if not is_control(tensor)}
+    inputs = {node.name: f"{node.name}:0" for node in nodes if node.op == "Placeholder"}
+    outputs = {node.name: f"{node.name}:0" for node in nodes if node.name not in read and _computes(node)}
+    return inputs, outputs
+
+
+def _computes(node: NodeDef) -> bool:
+    op = op_def_registry.get(node.op)
+    return bool(node.input) and (op is None or bool(op.output_arg))
+
+
+def _session_signatures(graph: Graph) -> Iterator[EntryPoint]:
+    variables = node_variables(graph)
+    ends = {name: (tensors_of(each.inputs), tensors_of(each.outputs)) for name, each in graph.signatures.items()}
+    kind = Kind.TRAINING if graph.for_training else Kind.SIGNATURE
+    for name, (inputs, outputs) in (ends or {WHOLE_GRAPH: loose_ends(graph)}).items():
+        if graph.meta_graph is None and (unfrozen := ancestors(graph.top_level(), outputs.values()) & set(variables)):
+            raise RefusalError(
+                f"The graph is not frozen: {min(unfrozen)} is a variable, and a graph file holds no values for those. "
+                "Freeze the graph, or name the SavedModel's folder."
+            )
+        yield EntryPoint(name, kind, None, inputs, outputs, variables)
+
+
+def _traced_functions(graph: Graph, tree: SavedObjectGraph) -> Iterator[EntryPoint]:
+    functions, nodes = graph.functions(), graph.top_level()
+    variables = objects.object_variables(tree, graph.checkpoint)
+    constants = {
+        node_id: nodes[saved.constant.operation].attr["value"].tensor
+        for node_id, saved in enumerate(tree.nodes)
+        if saved.HasField("constant")
+    }
+
+    def entry(name: str, kind: Kind, saved: SavedObject, trace: str) -> EntryPoint:
+        declared, concrete = functions[trace].signature, tree.concrete_functions[trace]
+        arguments = [argument.name for argument in declared.input_arg]
+        given = len(arguments) - len(concrete.bound_inputs)
+        captured = list(zip(arguments[given:], concrete.bound_inputs, strict=True))
+        return EntryPoint(
+            name,
+            kind,
+            trace,
+            _named(list(saved.bare_concrete_function.argument_keywords), arguments[:given]),
+            _named(sorted(concrete.output_signature.dict_value.fields), [each.name for each in declared.output_arg]),
+            {argument: variables[node_id] for argument, node_id in captured if node_id in variables},
+            {argument: constants[node_id] for argument, node_id in captured if node_id in constants},
+        )
+
+    seen = set()
+    for name, saved in objects.signature_objects(tree).items():
+        for trace in objects.traces(saved):
+            seen.add(trace)
+            yield entry(name, Kind.SIGNATURE, saved, trace)
+    for place in objects.walk(tree):
+        saved = tree.nodes[place.node_id]
+        for trace in objects.traces(saved):
+            if trace not in seen:
+                seen.add(trace)
+                trains = objects.traced_for_training(
+                    saved, tree.concrete_functions[trace].canonicalized_input_signature
+                )
+                kind = Kind.TRAINING if trains else Kind.LAYER if place.keras_depth > 1 else Kind.INFERENCE
+                yield entry(".".join(place.path), kind, saved, trace)
+
+
+def _named(names: list[str], arguments: list[str]) -> dict[str, str]:
+    """Pairs names with arguments. Where they do not pair off, as with nested results, each argument names itself."""
+    return dict(zip(names if len(names) == len(arguments) else arguments, arguments, strict=True))

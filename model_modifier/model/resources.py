@@ -1,0 +1,144 @@
+"""Turns TensorFlow 1's reference variables into resource variables.
+
+A reference variable is overwritten in place, so an op that keeps a packed copy of it cannot tell that it changed.
+"""
+
+from collections.abc import Iterable
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.variable_pb2 import VariableDef
+from tensorflow.python.framework import op_def_registry
+
+from model_modifier.errors import RefusalError
+from model_modifier.model.edges import is_control, node_of, unused_name
+from model_modifier.model.saver import REFERENCE_OPS
+from model_modifier.model.stored import Graph
+
+_WRITERS = {"Assign": "AssignVariableOp", "AssignAdd": "AssignAddVariableOp", "AssignSub": "AssignSubVariableOp"}
+_VARIABLE_COLLECTIONS = (
+    "variables",
+    "local_variables",
+    "model_variables",
+    "trainable_variables",
+    "moving_average_variables",
+    "metric_variables",
+    "global_step",
+)
+
+
+def make_resources(graph: Graph, node_names: Iterable[str]) -> None:
+    """Makes each named `VariableV2` a handle of the same name. Every other node keeps its name and its result."""
+    nodes = graph.top_level()
+    chosen = {name for name in node_names if nodes[name].op in REFERENCE_OPS}
+    if chosen:
+        _Conversion(graph, _updated_together(chosen, nodes)).run()
+
+
+def _reference_inputs(node: NodeDef) -> list[str]:
+    op = op_def_registry.get(node.op)
+    arguments = op.input_arg if op else ()
+    return [node_of(tensor) for tensor, argument in zip(node.input, arguments, strict=False) if argument.is_ref]
+
+
+def _updated_together(chosen: set[str], nodes: dict[str, NodeDef]) -> set[str]:
+    """Adds the optimiser's slots: an update op takes only handles or only references."""
+    groups = [set(_reference_inputs(node)) for node in nodes.values()]
+    names = chosen.union(*(group for group in groups if group & chosen))
+    if stranger := next((name for name in sorted(names) if nodes[name].op not in REFERENCE_OPS), None):
+        raise _unsupported(nodes[stranger])
+    return names
+
+
+def _unsupported(node: NodeDef) -> RefusalError:
+    return RefusalError(
+        f"The node {node.name} ({node.op}) passes on a reference to a weight of the encoder. "
+        "Export the model for serving, or with `tf.compat.v1.enable_resource_variables()`."
+    )
+
+
+class _Conversion:
+    def __init__(self, graph: Graph, names: set[str]) -> None:
+        self._graph = graph
+        self._nodes = graph.top_level()
+        self._dtypes = {name: self._nodes[name].attr["dtype"].type for name in names}
+        self._former_references = set(names)
+
+    def run(self) -> None:
+        original = list(self._nodes.values())
+        for node in original:
+            if node.name in self._dtypes:
+                self._declare(node)
+            elif any(self._variable_of(tensor) for tensor in node.input):
+                self._adapt(node)
+        for node in original:
+            if self._former_references.intersection(_reference_inputs(node)):
+                raise _unsupported(node)
+        self._mark_collections()
+
+    def _variable_of(self, tensor: str) -> str | None:
+        return node_of(tensor) if not is_control(tensor) and node_of(tensor) in self._dtypes else None
+
+    def _declare(self, node: NodeDef) -> None:
+        node.op = "VarHandleOp"
+        # A reference variable goes by its node's name; a handle with no shared name is a new variable in each call.
+        node.attr["shared_name"].s = node.attr["shared_name"].s or node.name.encode()
+        node.attr["_output_shapes"].CopyFrom(AttrValue(list={"shape": [{}]}))
+
+    def _adapt(self, node: NodeDef) -> None:
+        """Makes a node that took a reference do the same with a handle."""
+        variable = self._variable_of(node.input[0])
+        references = len(_reference_inputs(node))
+        for position, tensor in enumerate(node.input):
+            if position >= references and node.op != "Identity" and (read := self._variable_of(tensor)):
+                controls = [each for each in node.input if is_control(each)]
+                reader = self._add(NodeDef(name=f"{read}/value", input=[read, *controls], device=node.device))
+                self._become_read(reader, read)
+                node.input[position] = reader.name
+        if variable and node.op == "Identity":
+            self._become_read(node, variable)
+        elif variable and node.op == "IsVariableInitialized":
+            self._change_op(node, "VarIsInitializedOp")
+        elif variable and references:
+            self._split_update(node, variable)
+
+    def _split_update(self, node: NodeDef, variable: str) -> None:
+        """An update of a resource returns nothing, so the old node becomes a read that waits for it."""
+        op = _WRITERS.get(node.op, f"Resource{node.op}")
+        if op_def_registry.get(op) is None:
+            raise _unsupported(node)
+        update = NodeDef()
+        update.CopyFrom(node)
+        update.name = f"{node.name}/{op}"
+        update.attr["dtype"].type = self._dtypes[variable]
+        self._change_op(update, op)
+        node.input[:] = [variable, f"^{self._add(update).name}"]
+        self._become_read(node, variable)
+        self._former_references.add(node.name)
+
+    def _become_read(self, node: NodeDef, variable: str) -> None:
+        node.attr["dtype"].type = self._dtypes[variable]
+        self._change_op(node, "ReadVariableOp")
+
+    @staticmethod
+    def _change_op(node: NodeDef, op: str) -> None:
+        definition = op_def_registry.get(op)
+        kept = {attr.name for attr in definition.attr} | ({"_output_shapes"} if definition.output_arg else set())
+        for name in set(node.attr) - kept:
+            del node.attr[name]
+        node.op = op
+
+    def _add(self, node: NodeDef) -> NodeDef:
+        node.name = unused_name(node.name, self._nodes)
+        self._graph.graph_def.node.append(node)
+        self._nodes[node.name] = self._graph.graph_def.node[-1]
+        return self._nodes[node.name]
+
+    def _mark_collections(self) -> None:
+        collections = self._graph.meta_graph.collection_def if self._graph.meta_graph else {}
+        for stored in (collections[key].bytes_list.value for key in _VARIABLE_COLLECTIONS if key in collections):
+            for position, serialised in enumerate(stored):
+                variable = VariableDef.FromString(serialised)
+                if node_of(variable.variable_name) in self._dtypes:
+                    variable.is_resource = True
+                    stored[position] = variable.SerializeToString()

@@ -1,0 +1,82 @@
+"""Pins the shape of a model's inputs."""
+
+from collections.abc import Iterator, Sequence
+
+from google.protobuf.message import Message
+from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
+from tensorflow.core.protobuf.struct_pb2 import TensorSpecProto
+
+from model_modifier.errors import RefusalError
+from model_modifier.model import objects
+from model_modifier.model.edges import node_of
+from model_modifier.model.stored import Graph, Model
+
+
+def pin_shape(model: Model, shape: Sequence[int]) -> None:
+    """Fixes the first axes, such as (batch, length), of every signature input that has that many."""
+    if not shape or min(shape) < 1:
+        raise RefusalError(f"The static shape {list(shape)} must have sizes of 1 or more, such as 1,64.")
+    declarations = [
+        (name, declared)
+        for graph in model.graphs
+        for name, declared in _declared_shapes(graph)
+        if len(declared.dim) >= len(shape)
+    ]
+    if not declarations:
+        raise RefusalError(
+            f"{model.path} has no input with {len(shape)} or more axes to fix to {list(shape)}. "
+            "Give one size for each axis of its inputs, or leave the static shape out."
+        )
+    for name, declared in declarations:
+        sizes = [dim.size for dim in declared.dim]
+        if any(size not in (-1, wanted) for size, wanted in zip(sizes, shape, strict=False)):
+            raise RefusalError(
+                f"{model.path}: the input {name} was exported with the shape {sizes}, so it cannot be {list(shape)}. "
+                "Export the model with that shape, or with unknown sizes."
+            )
+    for _, declared in declarations:
+        for dim, size in zip(declared.dim, shape, strict=False):
+            dim.size = size
+
+
+def _declared_shapes(graph: Graph) -> Iterator[tuple[str, TensorShapeProto]]:
+    """Each place that states the shape of an input: for sessions, and again for `tf.saved_model.load`."""
+    nodes = graph.top_level()
+    fed = {} if graph.signatures else {name: node for name, node in nodes.items() if node.op == "Placeholder"}
+    for signature in graph.signatures.values():
+        for name, info in signature.inputs.items():
+            if node_of(info.name) in nodes:
+                yield name, info.tensor_shape
+                fed[info.name] = nodes[node_of(info.name)]
+    for node in fed.values():
+        if node.op.startswith("Placeholder") and "shape" in node.attr:
+            yield node.name, node.attr["shape"].shape
+            if "_output_shapes" in node.attr:
+                yield from ((node.name, shape) for shape in node.attr["_output_shapes"].list.shape)
+    if graph.objects:
+        yield from _function_shapes(graph)
+
+
+def _function_shapes(graph: Graph) -> Iterator[tuple[str, TensorShapeProto]]:
+    functions = graph.functions()
+    for saved in objects.signature_objects(graph.objects).values():
+        (trace,) = objects.traces(saved)
+        function, concrete = functions[trace], graph.objects.concrete_functions[trace]
+        for spec in (*_specs_in(concrete.canonicalized_input_signature), *_specs_in(saved.bare_concrete_function)):
+            yield spec.name, spec.shape
+        for position, name in enumerate(saved.bare_concrete_function.argument_keywords):
+            if "_input_shapes" in function.attr:
+                yield name, function.attr["_input_shapes"].list.shape[position]
+            if position in function.arg_attr and "_output_shapes" in function.arg_attr[position].attr:
+                yield name, function.arg_attr[position].attr["_output_shapes"].list.shape[0]
+
+
+def _specs_in(message: Message) -> Iterator[TensorSpecProto]:
+    if isinstance(message, TensorSpecProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            is_map = field.message_type.GetOptions().map_entry
+            for part in [value] if isinstance(value, Message) else value.values() if is_map else value:
+                yield from _specs_in(part)

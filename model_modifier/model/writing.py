@@ -1,0 +1,99 @@
+"""Writes an edited model: as a whole folder, as its graph file alone, or over the file that it was read from."""
+
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from google.protobuf import text_format
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from model_modifier.errors import RefusalError
+from model_modifier.model.destination import check_destination, real_path
+from model_modifier.model.edges import node_of
+from model_modifier.model.entry_points import loose_ends
+from model_modifier.model.keras import metadata_without_config
+from model_modifier.model.outputs import output_dtype
+from model_modifier.model.staging import staged
+from model_modifier.model.stored import (
+    FINGERPRINT_FILE,
+    GRAPH_FILES,
+    KERAS_FILE,
+    Graph,
+    Model,
+    is_text,
+    names_a_graph_file,
+)
+
+
+def write_model(model: Model, out: str | os.PathLike[str], *, force: bool = False) -> None:
+    """Writes a SavedModel folder or, if `out` ends in .pb or .pbtxt, the graph file alone."""
+    out = Path(out)
+    check_destination(model.path, out, force=force)
+    with staged(out) as new:
+        if names_a_graph_file(out):
+            _write_proto(model.proto, new, as_text=is_text(out))
+        else:
+            _write_folder(model, new)
+
+
+def write_in_place(model: Model) -> None:
+    """Replaces the model's graph file, or the file that it links to."""
+    with staged(model.graph_file) as new:
+        _write_proto(model.proto, new, as_text=is_text(model.graph_file))
+        if model.graph_file.name in GRAPH_FILES:
+            model.graph_file.with_name(FINGERPRINT_FILE).unlink(missing_ok=True)
+
+
+def _write_proto(proto: SavedModel | GraphDef, file: Path, *, as_text: bool = False) -> None:
+    file.write_bytes(text_format.MessageToBytes(proto) if as_text else proto.SerializeToString(deterministic=True))
+
+
+def _write_folder(model: Model, folder: Path) -> None:
+    folder.mkdir()
+    if model.is_frozen:
+        _write_proto(_as_saved_model(model.graphs[0]), folder / GRAPH_FILES[0])
+        return
+    _write_proto(model.proto, folder / GRAPH_FILES[0])
+    source = model.graph_file.parent
+    if model.path.is_dir():
+        # The fingerprint is a hash of the old graph, and TensorFlow loads a model without one.
+        left_out = {*GRAPH_FILES, FINGERPRINT_FILE, KERAS_FILE}
+        entries = [entry for entry in source.iterdir() if entry.name not in left_out]
+    else:
+        entries = [source / "variables", *source.glob("assets*")]
+    for entry in entries:
+        _copy(entry, folder / entry.name, above={real_path(source)})
+    if (source / KERAS_FILE).is_file() and (metadata := metadata_without_config(source / KERAS_FILE, model.graphs[0])):
+        (folder / KERAS_FILE).write_bytes(metadata)
+
+
+def _copy(source: Path, target: Path, above: Collection[Path]) -> None:
+    """Copies what links point to, so that the new model stands alone. Folders come out writable."""
+    if not source.is_dir():
+        shutil.copy(source, target)
+        return
+    if any(folder.is_relative_to(real_path(source)) for folder in (*above, target)):
+        raise RefusalError(f"{source} links to a folder that holds it, so it cannot be copied. Remove the link.")
+    target.mkdir()
+    for entry in source.iterdir():
+        _copy(entry, target / entry.name, {*above, real_path(source)})
+
+
+def _as_saved_model(frozen: Graph) -> SavedModel:
+    saved = SavedModel(saved_model_schema_version=1)
+    meta_graph = saved.meta_graphs.add(graph_def=frozen.graph_def, meta_info_def={"tags": ["serve"]})
+    signature = meta_graph.signature_def["serving_default"]
+    signature.method_name = "tensorflow/serving/predict"
+    nodes = frozen.top_level()
+    for infos, tensors in zip((signature.inputs, signature.outputs), loose_ends(frozen), strict=True):
+        for name, tensor in tensors.items():
+            node = nodes[node_of(tensor)]
+            infos[name].name = tensor
+            infos[name].dtype = output_dtype(node, 0)
+            if node.op == "Placeholder" and "shape" in node.attr:
+                infos[name].tensor_shape.CopyFrom(node.attr["shape"].shape)
+            else:
+                infos[name].tensor_shape.unknown_rank = True
+    return saved
