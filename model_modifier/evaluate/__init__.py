@@ -1,0 +1,1 @@
+"""Tokenise text, call a model's signature, and read and score data sets."""

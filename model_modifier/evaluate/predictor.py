@@ -1,0 +1,121 @@
+"""Runs token sequences through a model, original or fused, whoever exported it."""
+
+import itertools
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from tqdm import tqdm
+
+from model_modifier.errors import RefusalError
+from model_modifier.evaluate.inputs import find_inputs
+from model_modifier.evaluate.session import load_signature
+from model_modifier.evaluate.tokens import Batch, Tokens, pad
+
+EMBEDDING_NAME = re.compile(r"hidden|embed|pool|sequence_output|encoder_output|attention|^default$", re.IGNORECASE)
+SPAN_NAME = re.compile(r"start|(?<![a-z])end", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What the user says about a model whose names do not tell. `roles` is by input name."""
+
+    signature: str | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+
+
+class Predictor:
+    def __init__(self, path: Path, wiring: Wiring | None = None, pad_id: int = 0) -> None:
+        self.path = path
+        self._wiring = wiring or Wiring()
+        self._signature = load_signature(path, self._wiring.signature, self._wiring.outputs)
+        self._inputs = find_inputs(self._signature, self._wiring.roles)
+        self._pad_id = pad_id
+        self.outputs: dict[str, tf.TensorShape] = {name: each.shape for name, each in self._signature.outputs.items()}
+        self.batch_size = self._inputs.fixed_size(0)
+        self.length = self._inputs.fixed_size(1)
+        self.takes_mask = "mask" in self._inputs.roles.values()
+
+    def max_length(self, asked: int | None, default: int) -> int:
+        """The length at which to cut text."""
+        if asked and self.length and asked > self.length:
+            raise RefusalError(f"{self.path} takes exactly {self.length} tokens, so it cannot read {asked}")
+        return asked or self.length or default
+
+    def class_output(self) -> str:
+        """The name of the output with a score for each class."""
+        names = self._outputs_of_rank(2)
+        if not self._wiring.outputs:
+            names = [name for name in names if not EMBEDDING_NAME.search(name) and not SPAN_NAME.search(name)]
+        for pattern in ("logit", "prob", ""):
+            if len(found := [name for name in names if pattern in name.lower()]) == 1:
+                return found[0]
+        raise self._no_such_output("class scores", "a classifier, and name its scores with --output NAME")
+
+    def span_outputs(self) -> list[str]:
+        """The names of the start and end logits, or of one output [batch, length, 2] that holds both."""
+        flat = self._outputs_of_rank(2)
+        named = [name for word in ("start", "end") for name in flat if SPAN_NAME.search(name) and word in name.lower()]
+        stacked = [name for name in self._outputs_of_rank(3) if self.outputs[name].is_compatible_with([None, None, 2])]
+        for names, count in ((named, 2), (flat if self._wiring.outputs else [], 2), (stacked, 1)):
+            if len(names) == count:
+                return names
+        raise self._no_such_output("answer spans", "a question-answering model, with --output START --output END")
+
+    def pad(self, rows: Sequence[Tokens], length: int | None = None) -> Batch:
+        """Pads to the model's fixed shape, if it has one; spare rows repeat the first."""
+        spare = [rows[0]] * ((self.batch_size or 0) - len(rows))
+        return pad([*rows, *spare], self._pad_id, self.length or length)
+
+    def call(self, batch: Batch, names: Sequence[str] = ()) -> dict[str, np.ndarray]:
+        return self._signature(self._inputs.feeds(batch), names or self.outputs)
+
+    def run(self, rows: Sequence[Tokens], names: Sequence[str] = (), length: int | None = None) -> dict[str, np.ndarray]:
+        """The outputs for one batch."""
+        return {name: value[: len(rows)] for name, value in self.call(self.pad(rows, length), names).items()}
+
+    def predict(
+        self,
+        rows: Sequence[Tokens],
+        names: Sequence[str] = (),
+        batch_size: int = 32,
+        progress: bool = True,
+        length: int | None = None,
+    ) -> list[dict[str, np.ndarray]]:
+        """The outputs for each row. Rows of like length share a batch, padded to its longest or to `length`."""
+        results: list[dict[str, np.ndarray]] = [{} for _ in rows]
+        with progress_bar(len(rows), progress) as bar:
+            for indices in self._batches(rows, batch_size):
+                outputs = self.run([rows[index] for index in indices], names, length)
+                for position, index in enumerate(indices):
+                    results[index] = {name: value[position] for name, value in outputs.items()}
+                bar.update(len(indices))
+        return results
+
+    def _batches(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:
+        batch_size = self.batch_size or batch_size
+        order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        # A model with no mask would read padding as text.
+        may_pad = self.takes_mask or self.length is not None
+        for _, group in itertools.groupby(order, key=lambda index: may_pad or -len(rows[index])):
+            while indices := list(itertools.islice(group, batch_size)):  # noqa: B031
+                yield indices
+
+    def _outputs_of_rank(self, rank: int) -> list[str]:
+        outputs = self._signature.outputs
+        return [name for name, each in outputs.items() if each.dtype.is_floating and each.shape.rank in (rank, None)]
+
+    def _no_such_output(self, what: str, advice: str) -> RefusalError:
+        outputs = ", ".join(f"{name} {shape}" for name, shape in self.outputs.items())
+        return RefusalError(f"cannot find {what} among the outputs of {self.path}: {outputs}. Give {advice}.")
+
+
+def progress_bar(total: int, shown: bool = True) -> tqdm:
+    """On standard error; a log file gets few updates."""
+    interval = 0.1 if sys.stderr.isatty() else 30
+    return tqdm(total=total, disable=not shown, mininterval=interval, maxinterval=max(interval, 10), unit="row")

@@ -1,0 +1,113 @@
+"""Loads one signature of a SavedModel, or a frozen graph, into a session.
+
+A session runs every kind of model, and starts sooner than `tf.saved_model.load`, which rebuilds each traced function.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.saved_model.loader_impl import SavedModelLoader
+
+from model_modifier.errors import RefusalError
+from model_modifier.model import Graph, Model, read_model
+from model_modifier.model.edges import tensors_of
+from model_modifier.model.entry_points import loose_ends
+
+DEFAULT_SIGNATURE = "serving_default"
+
+
+@dataclass(frozen=True)
+class Signature:
+    path: Path
+    session: tf.compat.v1.Session
+    inputs: Mapping[str, tf.Tensor]
+    outputs: Mapping[str, tf.Tensor]
+
+    def __call__(self, feeds: Mapping[str, np.ndarray], outputs: Iterable[str]) -> dict[str, np.ndarray]:
+        fetches = {name: self.outputs[name] for name in outputs}
+        try:
+            return self.session.run(fetches, {self.inputs[name]: value for name, value in feeds.items()})
+        except tf.errors.OpError as error:
+            raise RefusalError(
+                f"{self.path} failed on this input: {_cause(error)}. Check that the tokenizer and length are the model's."
+            ) from error
+
+
+def load_signature(path: Path, name: str | None = None, outputs: Sequence[str] = ()) -> Signature:
+    """`outputs` keeps only those, in that order. In a frozen graph they may be any tensors."""
+    model = read_model(path)
+    graph = min(model.graphs, key=lambda each: (each.tags != ("serve",), "serve" not in each.tags))
+    input_tensors, output_tensors = _ends(path, graph, name)
+    session = tf.compat.v1.Session(graph=tf.Graph())
+    try:
+        with session.graph.as_default():
+            _load(model, graph, session)
+    except (tf.errors.OpError, ValueError) as error:
+        raise RefusalError(f"{path} cannot be loaded: {_cause(error)}") from error
+
+    def find_output(output: str) -> tf.Tensor:
+        try:
+            tensor = output_tensors[output] if graph.signatures else output if ":" in output else f"{output}:0"
+            return session.graph.get_tensor_by_name(tensor)
+        except (KeyError, ValueError) as error:
+            raise RefusalError(f"{path} has no output {output!r}; it has {', '.join(output_tensors)}") from error
+
+    inputs = {key: session.graph.get_tensor_by_name(tensor) for key, tensor in input_tensors.items()}
+    return Signature(path, session, inputs, {output: find_output(output) for output in outputs or output_tensors})
+
+
+def _ends(path: Path, graph: Graph, name: str | None) -> tuple[dict[str, str], dict[str, str]]:
+    signatures = graph.signatures
+    if not signatures and name is None:
+        return loose_ends(graph)
+    name = name or (next(iter(signatures)) if len(signatures) == 1 else DEFAULT_SIGNATURE)
+    if name not in signatures:
+        raise RefusalError(f"{path} has no signature {name!r}: give --signature one of [{', '.join(signatures)}]")
+    return tensors_of(signatures[name].inputs), tensors_of(signatures[name].outputs)
+
+
+def _load(model: Model, graph: Graph, session: tf.compat.v1.Session) -> None:
+    if graph.meta_graph is None:
+        tf.import_graph_def(graph.graph_def, name="")
+        return
+    _drop_uncalled_functions(graph.graph_def)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "saved_model.pb").write_bytes(SavedModel(meta_graphs=[graph.meta_graph]).SerializeToString())
+        for part in ("variables", "assets"):
+            Path(folder, part).symlink_to((model.graph_file.parent / part).resolve())
+        SavedModelLoader(folder).load(session, graph.tags, clear_devices=True)
+
+
+def _drop_uncalled_functions(graph_def: GraphDef) -> None:
+    """Keras saves hundreds of functions that no signature calls, and importing them takes most of the load time."""
+    library = graph_def.library.function
+    uncalled = {function.signature.name: function for function in library}
+    pending = list(graph_def.node)
+    while pending:
+        for name in _function_names(pending.pop()):
+            if name in uncalled:
+                pending += uncalled.pop(name).node_def
+    for index in reversed(range(len(library))):
+        if library[index].signature.name in uncalled:
+            del library[index]
+    del graph_def.library.gradient[:]
+
+
+def _function_names(node: NodeDef) -> Iterator[str]:
+    yield node.op
+    for attribute in node.attr.values():
+        yield from (function.name for function in (attribute.func, *attribute.list.func))
+
+
+def _cause(error: Exception) -> str:
+    """The line of TensorFlow's message that states the cause, which stands before the place where it arose."""
+    message = error.message if isinstance(error, tf.errors.OpError) else str(error)
+    lines = message.partition("\t [[")[0].strip().splitlines()
+    return lines[-1].strip() if lines else message

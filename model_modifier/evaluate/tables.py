@@ -1,0 +1,116 @@
+"""Reads text, JSON and tables as people save them. A malformed row is refused with its file and line."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from model_modifier.errors import RefusalError
+
+Text = str | tuple[str, str]
+
+_DELIMITERS = "\t,;|"
+# A cell as a spreadsheet quotes it. GLUE's own quotes are plain text: unbalanced, and followed by a space.
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?! )[^"\t]*(?:""[^"\t]*)*"(?![^\t\n])')
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    cells: Mapping[str, str]
+
+
+def read_text(path: Path) -> str:
+    """The file's UTF-8 text, with no byte-order mark and one kind of line end."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise RefusalError(f"{path}:{line}: this is not UTF-8 text; save the file with the encoding UTF-8") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise RefusalError(f"{path}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg}") from error
+
+
+def read_texts(path: Path) -> list[Text]:
+    """One text or tab-separated pair a line. Blank lines hold no text."""
+    texts: list[Text] = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        cells = [cell.strip() for cell in line.strip().split("\t")]
+        if len(cells) > 2:
+            raise RefusalError(f"{path}:{number}: {len(cells)} tab-separated fields; a line holds one text or a pair")
+        if cells[0]:
+            texts.append((cells[0], cells[1]) if len(cells) == 2 else cells[0])
+    if not texts:
+        raise RefusalError(f"{path} holds no text")
+    return texts
+
+
+def read_table(path: Path, columns: Mapping[str, Sequence[str]]) -> list[Row]:
+    """The rows below the header. `columns` gives, for each cell to be returned, the headings that it may have."""
+    lines = read_text(path).split("\n")
+    start, delimiter, positions = _find_header(path, lines, columns)
+    records = _records(path, lines, start, delimiter)
+    _, header = next(records)
+    rows = []
+    for place, cells in records:
+        if len(cells) <= max(positions.values()) or any(cells[len(header) :]):
+            raise RefusalError(f"{place}: {len(cells)} fields, but the header has {len(header)}")
+        for name, position in positions.items():
+            if not cells[position]:
+                raise RefusalError(f"{place}: the column {header[position]!r} is empty; it must hold the {name}")
+        rows.append(Row(place, {name: cells[position] for name, position in positions.items()}))
+    if not rows:
+        raise RefusalError(f"{path} has no rows below its header")
+    return rows
+
+
+def _find_header(path: Path, lines: list[str], columns: Mapping[str, Sequence[str]]) -> tuple[int, str, dict[str, int]]:
+    """The header's index among the lines, its delimiter, and each column's position."""
+    names = {_plain(heading): name for name, headings in columns.items() for heading in headings}
+    for index, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            found = [names.get(_plain(cell)) for cell in line.split(delimiter)]
+            if set(found) >= set(columns):
+                if sum(name is not None for name in found) > len(columns):
+                    raise RefusalError(f"{path}:{index + 1}: two columns have the same meaning; remove one")
+                _check_titles(path, lines[:index], delimiter, len(columns))
+                return index, delimiter, {name: found.index(name) for name in columns}
+    expected = ", ".join(repr(headings[0]) for headings in columns.values())
+    raise RefusalError(f"{path}:1: expected a header with the columns {expected}")
+
+
+def _check_titles(path: Path, lines: list[str], delimiter: str, width: int) -> None:
+    """Refuses a row that lies above the header, as after sorting: it has a label and fills the columns."""
+    for number, line in enumerate(lines, 1):
+        cells = [cell.strip(' "') for cell in line.split(delimiter) if cell.strip()]
+        if len(cells) >= width and {"0", "1"} & set(cells):
+            raise RefusalError(f"{path}:{number}: a row lies above the header; move the header to the top")
+
+
+def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    """The place and cells of each row that is not blank, from line `start` on."""
+    text = "\n".join(lines[start:])
+    quoted = delimiter != "\t" or '"' not in _QUOTED_CELL.sub("", text)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
+    line = start + 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield f"{path}:{line}", [cell.strip() for cell in cells]
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise RefusalError(f"{path}:{line}: {error}; check this row's quotes") from error
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading).casefold()
