@@ -18,6 +18,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 from model_modifier.cache import cache_folder
 from model_modifier.errors import RefusalError
 from model_modifier.model.staging import staged
+from model_modifier.model.stored import FINGERPRINT_FILE, GRAPH_FILES
 
 FROZEN_GRAPH = "frozen_graph.pb"
 RECORD = "export.json"
@@ -69,29 +70,35 @@ class Source:
         return cls(str(folder.resolve()), hashlib.sha1(repr((str(folder.resolve()), files)).encode()).hexdigest())
 
 
-def export(name: str | Path, output: Path | None = None, variant: Variant | None = None, force: bool = False) -> Path:
+def export(
+    name: str | Path | Source, output: Path | None = None, variant: Variant | None = None, force: bool = False
+) -> Path:
     """Exports the model with its tokenizer and configuration, and returns the SavedModel's folder or the frozen graph.
 
     `output` defaults to a folder in the cache. The same export, if it is there already, is reused; another one is
     replaced only in the cache or with `force`.
     """
     variant = variant or Variant()
-    source = Source.find(name)
+    source = name if isinstance(name, Source) else Source.find(name)
     folder = output or cache_folder() / "exports" / (Path(source.name).name + variant.suffix)
     record = json.dumps(asdict(source) | asdict(variant), indent=2) + "\n"
     model_path = folder / FROZEN_GRAPH if variant.frozen else folder
-    if (folder / RECORD).is_file():
-        if (folder / RECORD).read_text(encoding="utf-8") == record:
-            return model_path
-        if output and not force:
-            raise RefusalError(f"{folder} holds another export (see its {RECORD}): pass --force to replace it")
-    elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise RefusalError(f"{folder} exists and is not an export: choose a new folder")
-
+    if _holds(folder, record, variant):
+        return model_path
+    check_folder(folder, force or output is None)
     print(f"Exporting {source.name} to {folder}", file=sys.stderr)
     model, tokenizer = load_pretrained(source, "none" if variant.pooling else variant.head)
     save(model, tokenizer, folder, variant, record)
     return model_path
+
+
+def check_folder(folder: Path, force: bool) -> None:
+    """Refuses to write where something would be lost: `force` replaces nothing but an export."""
+    if (folder / RECORD).is_file():
+        if not force:
+            raise RefusalError(f"{folder} holds another model already: choose a new folder, or pass --force")
+    elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise RefusalError(f"{folder} exists and is not an export: choose a new folder")
 
 
 def load_pretrained(source: Source, head: str | None, seed: int = 0, **config_changes: Any) -> tuple[Any, Any]:
@@ -140,6 +147,13 @@ def import_transformers() -> tuple[ModuleType, ModuleType]:
     except ImportError as error:
         raise RefusalError(f"{error}: run `pip install '.[hub]'` in model-modifier's folder") from error
     return transformers, tf_keras
+
+
+def _holds(folder: Path, record: str, variant: Variant) -> bool:
+    """Whether the export is there and still stock: a rewritten SavedModel has no fingerprint, or a linked graph."""
+    marks = [FROZEN_GRAPH] if variant.frozen else [GRAPH_FILES[0], FINGERPRINT_FILE]
+    is_whole = all((folder / name).is_file() and not (folder / name).is_symlink() for name in (RECORD, *marks))
+    return is_whole and (folder / RECORD).read_text(encoding="utf-8") == record
 
 
 def _hub_revision(name: str) -> str:

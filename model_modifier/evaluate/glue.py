@@ -36,6 +36,11 @@ class Score:
         return f"{self.correct}/{self.total} correct, accuracy {self.accuracy:.2%}, F1 {self.f1:.2%}"
 
 
+def dev_file(path: Path) -> Path:
+    """The dev set in a task's folder, or the file that was named."""
+    return path / "dev.tsv" if path.is_dir() else path
+
+
 def read_mrpc(path: Path) -> LabelledTexts:
     rows = read_table(path, _MRPC_COLUMNS)
     pairs = [(row.cells["first sentence"], row.cells["second sentence"]) for row in rows]
@@ -56,6 +61,6 @@ def score(predictions: Sequence[int], labels: Sequence[int]) -> Score:
 
 def _label(row: Row) -> int:
     label = row.cells["label"]
-    if not re.fullmatch(r"[01]([.,]0+)?", label):
+    if not re.fullmatch(r"[01]([.,]0+)?([eE][+-]?0+)?", label):
         raise RefusalError(f"{row.place}: the label is {label!r}; it must be 0 or 1")
     return int(label[0])

@@ -85,7 +85,9 @@ def _parsed_features(signature: Signature, example_input: str) -> dict[str, tf.T
                     key: tf.TensorSpec([batch_size, *tf.TensorShape(shape)], dtype)
                     for key, shape, dtype in zip(_dense_keys(node, nodes), shapes, dtypes, strict=True)
                 }
-    raise RefusalError(f"the input {example_input} of {signature.path} is raw text: export a model that takes token ids")
+    raise RefusalError(
+        f"the input {example_input} of {signature.path} is raw text: export a model that takes token ids"
+    )
 
 
 def _dense_keys(parser: NodeDef, nodes: Iterable[NodeDef]) -> list[str]:

@@ -15,6 +15,7 @@ from model_modifier.errors import RefusalError
 from model_modifier.evaluate.inputs import find_inputs
 from model_modifier.evaluate.session import load_signature
 from model_modifier.evaluate.tokens import Batch, Tokens, pad
+from model_modifier.model import Model, read_model
 
 EMBEDDING_NAME = re.compile(r"hidden|embed|pool|sequence_output|encoder_output|attention|^default$", re.IGNORECASE)
 SPAN_NAME = re.compile(r"start|(?<![a-z])end", re.IGNORECASE)
@@ -30,10 +31,11 @@ class Wiring:
 
 
 class Predictor:
-    def __init__(self, path: Path, wiring: Wiring | None = None, pad_id: int = 0) -> None:
-        self.path = path
+    def __init__(self, model: Path | Model, wiring: Wiring | None = None, pad_id: int = 0) -> None:
+        model = model if isinstance(model, Model) else read_model(model)
+        self.path = model.path
         self._wiring = wiring or Wiring()
-        self._signature = load_signature(path, self._wiring.signature, self._wiring.outputs)
+        self._signature = load_signature(model, self._wiring.signature, self._wiring.outputs)
         self._inputs = find_inputs(self._signature, self._wiring.roles)
         self._pad_id = pad_id
         self.outputs: dict[str, tf.TensorShape] = {name: each.shape for name, each in self._signature.outputs.items()}
@@ -67,6 +69,14 @@ class Predictor:
                 return names
         raise self._no_such_output("answer spans", "a question-answering model, with --output START --output END")
 
+    def token_output(self) -> str:
+        """The name of the last layer's output [batch, length, hidden]."""
+        names = self._outputs_of_rank(3)
+        for found in ([name for name in names if name in ("last_hidden_state", "sequence_output")], names):
+            if len(found) == 1:
+                return found[0]
+        raise self._no_such_output("the last layer", "an encoder, and name that output with --output NAME")
+
     def pad(self, rows: Sequence[Tokens], length: int | None = None) -> Batch:
         """Pads to the model's fixed shape, if it has one; spare rows repeat the first."""
         spare = [rows[0]] * ((self.batch_size or 0) - len(rows))
@@ -75,7 +85,9 @@ class Predictor:
     def call(self, batch: Batch, names: Sequence[str] = ()) -> dict[str, np.ndarray]:
         return self._signature(self._inputs.feeds(batch), names or self.outputs)
 
-    def run(self, rows: Sequence[Tokens], names: Sequence[str] = (), length: int | None = None) -> dict[str, np.ndarray]:
+    def run(
+        self, rows: Sequence[Tokens], names: Sequence[str] = (), length: int | None = None
+    ) -> dict[str, np.ndarray]:
         """The outputs for one batch."""
         return {name: value[: len(rows)] for name, value in self.call(self.pad(rows, length), names).items()}
 
@@ -97,13 +109,29 @@ class Predictor:
                 bar.update(len(indices))
         return results
 
+    def unpadded(self, name: str, value: np.ndarray, batch: Batch, row: int) -> np.ndarray:
+        """One row's part of an output, without padded positions. The batch axis may follow an axis of layers."""
+        value, declared = np.asarray(value), self.outputs[name]
+
+        def follows(axis: int, size: int, fixed_size: int | None) -> bool:
+            return value.shape[axis : axis + 1] == (size,) and (
+                not declared.rank or declared[axis] in (None, fixed_size)
+            )
+
+        axis = next((axis for axis in (0, 1) if follows(axis, len(batch.mask), self.batch_size)), None)
+        if axis is None:
+            return value
+        has_tokens = follows(axis + 1, batch.mask.shape[1], self.length) and (value.ndim > 2 or SPAN_NAME.search(name))
+        value = value.take(row, axis)
+        return value.compress(batch.mask[row], axis) if has_tokens else value
+
     def _batches(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:
         batch_size = self.batch_size or batch_size
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         # A model with no mask would read padding as text.
         may_pad = self.takes_mask or self.length is not None
         for _, group in itertools.groupby(order, key=lambda index: may_pad or -len(rows[index])):
-            while indices := list(itertools.islice(group, batch_size)):  # noqa: B031
+            while indices := list(itertools.islice(group, batch_size)):
                 yield indices
 
     def _outputs_of_rank(self, rank: int) -> list[str]:

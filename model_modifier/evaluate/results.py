@@ -1,8 +1,9 @@
-"""CSV files that collect a row for each run."""
+"""Writes results, chiefly CSV files that collect a row for each run."""
 
 import csv
 import io
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from model_modifier.errors import RefusalError
@@ -27,10 +28,23 @@ def append_result(path: Path, model: str, cells: Mapping[str, str | float]) -> N
     """Adds a row, and any columns that the file lacks."""
     new_row = {name: _as_cell(value) for name, value in {"model": model, **cells}.items()}
     rows = [*read_results(path), new_row]
-    with staged(path) as new, new.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
-        writer.writeheader()
-        writer.writerows(rows)
+    table = io.StringIO()
+    writer = csv.DictWriter(table, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_text(path, table.getvalue())
+
+
+def write_text(path: Path, text: str) -> None:
+    with new_file(path) as new:
+        new.write_text(text, encoding="utf-8")
+
+
+def new_file(path: Path) -> AbstractContextManager[Path]:
+    """A path to fill, which then takes the place of the file at `path`."""
+    if path.exists() and not path.is_file():
+        raise RefusalError(f"{path} is not a file: name a file to write")
+    return staged(path)
 
 
 def _as_cell(value: str | float) -> str:

@@ -16,7 +16,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
 from model_modifier.errors import RefusalError
-from model_modifier.model import Graph, Model, read_model
+from model_modifier.model import Graph, Model
 from model_modifier.model.edges import tensors_of
 from model_modifier.model.entry_points import loose_ends
 
@@ -36,13 +36,13 @@ class Signature:
             return self.session.run(fetches, {self.inputs[name]: value for name, value in feeds.items()})
         except tf.errors.OpError as error:
             raise RefusalError(
-                f"{self.path} failed on this input: {_cause(error)}. Check that the tokenizer and length are the model's."
+                f"{self.path} failed on this input: {_cause(error)}. Check the tokenizer and the length."
             ) from error
 
 
-def load_signature(path: Path, name: str | None = None, outputs: Sequence[str] = ()) -> Signature:
+def load_signature(model: Model, name: str | None = None, outputs: Sequence[str] = ()) -> Signature:
     """`outputs` keeps only those, in that order. In a frozen graph they may be any tensors."""
-    model = read_model(path)
+    path = model.path
     graph = min(model.graphs, key=lambda each: (each.tags != ("serve",), "serve" not in each.tags))
     input_tensors, output_tensors = _ends(path, graph, name)
     session = tf.compat.v1.Session(graph=tf.Graph())

@@ -1,6 +1,6 @@
 """Cuts questions and their contexts into sliding windows, and finds each answer in a model's logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,17 +34,26 @@ class Window:
 
 def make_windows(tokenizer: Tokenizer, questions: Sequence[Question], length: int) -> list[Window]:
     if length < MIN_WINDOW_LENGTH:
-        raise RefusalError(f"a length of {length} is too short for a question and its context: use {MIN_WINDOW_LENGTH}+")
+        raise RefusalError(
+            f"a length of {length} is too short for a question and its context: use {MIN_WINDOW_LENGTH}+"
+        )
     windows = []
     for index, question in enumerate(questions):
-        encoding = tokenizer.pipeline.encode(question.text.strip(), question.context)
+        (encoding,) = tokenizer.encodings([(question.text.strip(), question.context)])
         if 1 not in encoding.sequence_ids:
             raise RefusalError(f"the context of question {question.id} has no tokens")
         windows += _slide(index, encoding, length)
     return windows
 
 
-def find_answers(questions: Sequence[Question], windows: Sequence[Window], logits: Sequence[np.ndarray]) -> list[Answer]:
+def stack_span_logits(outputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """float32 [tokens, 2], from a row's start and end logits or from its one output that holds both."""
+    return np.column_stack(list(outputs.values())).astype(np.float32, order="C")
+
+
+def find_answers(
+    questions: Sequence[Question], windows: Sequence[Window], logits: Sequence[np.ndarray]
+) -> list[Answer]:
     """`logits` has an array [tokens, 2] for each window: how well each token would start and end the answer."""
     spans: list[list[tuple[float, str]]] = [[] for _ in questions]
     null_scores: list[list[float]] = [[] for _ in questions]

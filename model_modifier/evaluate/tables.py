@@ -14,8 +14,7 @@ from model_modifier.errors import RefusalError
 Text = str | tuple[str, str]
 
 _DELIMITERS = "\t,;|"
-# A cell as a spreadsheet quotes it. GLUE's own quotes are plain text: unbalanced, and followed by a space.
-_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?! )[^"\t]*(?:""[^"\t]*)*"(?![^\t\n])')
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"\t]*(?:""[^"\t]*)*"(?![^\t\n])')
 
 
 @dataclass(frozen=True)
@@ -99,8 +98,7 @@ def _check_titles(path: Path, lines: list[str], delimiter: str, width: int) -> N
 def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
     """The place and cells of each row that is not blank, from line `start` on."""
     text = "\n".join(lines[start:])
-    quoted = delimiter != "\t" or '"' not in _QUOTED_CELL.sub("", text)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(text) else csv.QUOTE_MINIMAL
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
     line = start + 1
     try:
@@ -110,6 +108,14 @@ def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterat
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise RefusalError(f"{path}:{line}: {error}; check this row's quotes") from error
+
+
+def _quotes_are_text(table: str) -> bool:
+    """GLUE's quotes are text: unbalanced, or set off by spaces. A spreadsheet's enclose whole cells."""
+    if table.startswith('"'):
+        return False
+    is_spaced = all(cell[1] == cell[-2] == " " and '""' not in cell for cell in _QUOTED_CELL.findall(table))
+    return is_spaced or '"' in _QUOTED_CELL.sub("", table)
 
 
 def _plain(heading: str) -> str:

@@ -1,5 +1,6 @@
 """Turns text into token ids, and token ids into batches."""
 
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from model_modifier.errors import RefusalError
 from model_modifier.evaluate.tables import Text, read_json, read_text
 
 BERT_MAX_LENGTH = 512
+_VOCABULARIES = ("vocab.txt", "assets/vocab.txt", "assets.extra/vocab.txt")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _PAD_TOKENS = ("[PAD]", "<pad>")
 
 
@@ -57,13 +60,17 @@ class Tokenizer:
         self.pad_id = next((found for found in map(pipeline.token_to_id, _PAD_TOKENS) if found is not None), 0)
 
     @classmethod
+    def copy_of(cls, pipeline: tokenizers.Tokenizer) -> "Tokenizer":
+        return cls(tokenizers.Tokenizer.from_str(pipeline.to_str()))
+
+    @classmethod
     def load(cls, path: Path, lower_case: bool | None = None) -> "Tokenizer":
         """From a tokenizer.json or a WordPiece vocabulary, or from a model that has one of them beside it.
 
         A vocabulary does not say whether to lower-case. Unless `lower_case` or a tokenizer_config.json does, text is
         lower-cased if the vocabulary has no capitals.
         """
-        file = _find_file(path)
+        file = _find_file(path, ("tokenizer.json", *_VOCABULARIES) if lower_case is None else _VOCABULARIES)
         config_file = file.with_name("tokenizer_config.json")
         config = read_json(config_file) if config_file.is_file() else {}
         max_length = config.get("model_max_length", BERT_MAX_LENGTH)
@@ -86,23 +93,32 @@ class Tokenizer:
         if max_length <= self.pipeline.num_special_tokens_to_add(has_pairs) + has_pairs:
             raise RefusalError(f"a length of {max_length} leaves no room for text beside the special tokens")
         self.pipeline.enable_truncation(max_length)
-        encodings = self.pipeline.encode_batch_fast(list(texts))
-        self.pipeline.no_truncation()
+        try:
+            encodings = self.encodings(texts)
+        finally:
+            self.pipeline.no_truncation()
         if cut := sum(bool(encoding.overflowing) for encoding in encodings):
             print(f"note: {cut} of {len(texts)} texts were cut to {max_length} tokens", file=sys.stderr)
         return [Tokens(encoding.ids, encoding.type_ids) for encoding in encodings]
 
+    def encodings(self, texts: Sequence[Text]) -> list[tokenizers.Encoding]:
+        """With each token's place in its text."""
+        for text in texts:
+            if _SURROGATE.search("".join(text)):
+                raise RefusalError(f"{ascii(text):.80} is not valid Unicode: check its encoding, and the locale")
+        return self.pipeline.encode_batch(list(texts))
 
-def _find_file(path: Path) -> Path:
+
+def _find_file(path: Path, names: Sequence[str]) -> Path:
     if not path.exists():
         raise RefusalError(f"{path} does not exist")
     if path.is_file() and path.suffix not in (".pb", ".pbtxt"):
         return path
     folder = path if path.is_dir() else path.parent
-    for name in ("tokenizer.json", "vocab.txt", "assets/vocab.txt", "assets.extra/vocab.txt"):
+    for name in names:
         if (folder / name).is_file():
             return folder / name
-    raise RefusalError(f"{folder} has no tokenizer.json or vocab.txt: copy the model's there, or name it with a flag")
+    raise RefusalError(f"{folder} has none of {', '.join(names)}: copy the model's there, or name it with a flag")
 
 
 def _word_piece(file: Path, lower_case: bool | None) -> tokenizers.Tokenizer:

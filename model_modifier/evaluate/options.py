@@ -1,0 +1,64 @@
+"""The flags that the evaluating commands share, and the model that they describe."""
+
+import argparse
+import math
+from pathlib import Path
+
+from model_modifier.evaluate.inputs import ROLES
+from model_modifier.evaluate.predictor import Wiring
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def non_negative_int(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def positive_float(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
+
+
+def add_precision_flags(parser: argparse.ArgumentParser, *int8_aliases: str) -> None:
+    group = parser.add_argument_group("precision (fuses the model if need be, and changes no file of it)")
+    group.add_argument("--quantization", *int8_aliases, action="store_true", help="run the encoder in int8")
+    group.add_argument("--bfloat16", action="store_true", help="run the encoder in bfloat16")
+
+
+def add_wiring_flags(parser: argparse.ArgumentParser, tokenizer_flag: str = "--tokenizer") -> None:
+    group = parser.add_argument_group("for a model whose names and files do not tell")
+    group.add_argument(
+        tokenizer_flag,
+        dest="tokenizer",
+        type=Path,
+        metavar="PATH",
+        help="a vocab.txt or tokenizer.json (default: the one beside the model)",
+    )
+    group.add_argument("--signature", metavar="NAME", help="default: serving_default, or the only one")
+    group.add_argument(
+        "--input",
+        type=_role_and_name,
+        action="append",
+        default=[],
+        metavar="ROLE=NAME",
+        help=f"what to feed an input: {', '.join(reversed(ROLES))}; may be repeated",
+    )
+    group.add_argument("--output", action="append", default=[], metavar="NAME", help="which to read; may be repeated")
+
+
+def wiring(args: argparse.Namespace) -> Wiring:
+    return Wiring(args.signature, {name: role for role, name in args.input}, args.output)
+
+
+def _role_and_name(text: str) -> tuple[str, str]:
+    role, _, name = text.partition("=")
+    if role not in ROLES or not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not ROLE=NAME, with a ROLE of {', '.join(reversed(ROLES))}")
+    return role, name

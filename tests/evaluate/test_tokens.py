@@ -1,0 +1,64 @@
+import pytest
+
+from model_modifier.errors import RefusalError
+from model_modifier.evaluate.tokens import Tokenizer, Tokens, pad
+from tests.evaluate.tiny import VOCABULARY, write_vocabulary
+
+
+def words(tokenizer, text, length=None):
+    return " ".join(map(tokenizer.pipeline.id_to_token, tokenizer.encode([text], length)[0].ids))
+
+
+def test_a_pair_is_cut_from_its_longer_text_with_a_note(tmp_path, capsys):
+    tokenizer = Tokenizer.load(write_vocabulary(tmp_path))
+    assert words(tokenizer, ("the cat sat on the mat", "dog"), 7) == "[CLS] the cat sat [SEP] dog [SEP]"
+    assert "1 of 1 texts were cut to 7" in capsys.readouterr().err
+    assert tokenizer.encode([("cat", "dog")])[0].segments == [0, 0, 0, 1, 1]
+    with pytest.raises(RefusalError, match="no room"):
+        tokenizer.encode([("cat", "dog")], 3)
+
+
+def test_case_follows_the_flag_then_the_configuration_then_the_vocabulary(tmp_path):
+    assert words(Tokenizer.load(write_vocabulary(tmp_path)), "Anna") == "[CLS] anna [SEP]"
+    write_vocabulary(tmp_path, [*VOCABULARY, "Anna"])
+    assert words(Tokenizer.load(tmp_path), "Anna") == "[CLS] Anna [SEP]"
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": true}')
+    assert words(Tokenizer.load(tmp_path), "Anna") == "[CLS] anna [SEP]"
+    assert words(Tokenizer.load(tmp_path, lower_case=False), "Anna") == "[CLS] Anna [SEP]"
+
+
+def test_a_vocabulary_saved_on_windows_gives_the_same_ids(tmp_path):
+    file = write_vocabulary(tmp_path)
+    clean = Tokenizer.load(file).encode(["[PAD] the cat"])
+    file.write_bytes(("\ufeff" + "\r\n".join(VOCABULARY)).encode())
+    assert Tokenizer.load(file).encode(["[PAD] the cat"]) == clean
+
+
+def test_padding_and_truncation_stored_in_a_tokenizer_are_ignored(tmp_path):
+    pipeline = Tokenizer.load(write_vocabulary(tmp_path)).pipeline
+    pipeline.enable_padding(length=20)
+    pipeline.enable_truncation(3)
+    pipeline.save(str(tmp_path / "tokenizer.json"))
+    assert words(Tokenizer.load(tmp_path), "the cat") == "[CLS] the cat [SEP]"
+
+
+def test_a_missing_or_broken_tokenizer_is_refused(tmp_path):
+    with pytest.raises(RefusalError, match=r"none of tokenizer.json, vocab.txt"):
+        Tokenizer.load(tmp_path)
+    with pytest.raises(RefusalError, match="not a BERT vocabulary"):
+        Tokenizer.load(write_vocabulary(tmp_path, ["a", "b"]))
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(RefusalError, match="not a tokenizer"):
+        Tokenizer.load(tmp_path)
+
+
+def test_rows_are_padded_on_the_right():
+    batch = pad([Tokens([5, 6], [0, 1]), Tokens([7], [0])], pad_id=1, length=3)
+    assert batch.ids.tolist() == [[5, 6, 1], [7, 1, 1]]
+    assert batch.mask.tolist() == [[1, 1, 0], [1, 0, 0]]
+    assert batch.segments.tolist() == [[0, 1, 0], [0, 0, 0]]
+
+
+def test_half_a_character_is_refused(tmp_path):
+    with pytest.raises(RefusalError, match="not valid Unicode"):
+        Tokenizer.load(write_vocabulary(tmp_path)).encode([("cat", "caf\udce9")])
