@@ -1,11 +1,14 @@
 """The attributes of BertOp that are the user's to choose."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, replace
 
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.errors import RefusalError
+from model_modifier.model import Model
 
+OP = "BertOp"
 MAX_SEQ_LEN_LIMIT = 2**31 - 1
 
 
@@ -25,17 +28,66 @@ class Settings:
 
     @classmethod
     def of(cls, node: NodeDef) -> "Settings":
-        stored = {each.name: node.attr[each.name] for each in fields(cls) if each.name in node.attr}
         return cls(
-            **asdict(DEFAULTS) | {name: attr.b if attr.HasField("b") else attr.i for name, attr in stored.items()}
+            **{
+                name: getattr(attribute(node, name), "b" if isinstance(default, bool) else "i")
+                for name, default in asdict(DEFAULTS).items()
+            }
         )
 
+    def over(self, base: "Settings") -> "Settings":
+        """These settings, with those of `base` where these name none."""
+        return replace(base, **{name: value for name, value in asdict(self).items() if value is not None})
+
     def apply(self, node: NodeDef) -> None:
+        held = precisions(node) if is_compact(node) else None
         for name, value in asdict(self).items():
+            if value in (None, getattr(Settings.of(node), name)):
+                continue
             if isinstance(value, bool):
                 node.attr[name].b = value
-            elif value is not None:
+            else:
                 node.attr[name].i = value
+        if held and precisions(node) != held:
+            raise RefusalError(
+                f"This compact model holds its weights in {precision_name(held)} only, so it cannot run in "
+                f"{precision_name(precisions(node))}. Run `replace` on the original model for that precision."
+            )
 
 
 DEFAULTS = Settings(quantization=False, bfloat16=False, skip_padding=False, max_seq_len=0)
+
+
+def bert_ops(model: Model) -> list[NodeDef]:
+    return [node for graph in model.graphs for node in graph.nodes() if node.op == OP]
+
+
+def settings_of(model: Model) -> list[Settings]:
+    """One for each BertOp, and so none if the model is not fused."""
+    return [Settings.of(node) for node in bert_ops(model)]
+
+
+def apply_settings(model: Model, settings: Settings) -> None:
+    for node in bert_ops(model):
+        settings.apply(node)
+
+
+def attribute(node: NodeDef, name: str) -> AttrValue:
+    """Reads an attribute that may be left out. Indexing would add an empty one to the node, which no longer loads."""
+    return node.attr.get(name, AttrValue())
+
+
+def is_compact(node: NodeDef) -> bool:
+    return bool(attribute(node, "compact_layers").list.i)
+
+
+def precisions(node: NodeDef) -> list[str]:
+    """The precision of each layer."""
+    floating = "bfloat16" if attribute(node, "bfloat16").b else "fp32"
+    usual = "int8" if attribute(node, "quantization").b else floating
+    float_layers = set(attribute(node, "float_layers").list.i)
+    return [floating if layer in float_layers else usual for layer in range(attribute(node, "num_layers").i)]
+
+
+def precision_name(layers: list[str]) -> str:
+    return " and ".join(dict.fromkeys(layers))

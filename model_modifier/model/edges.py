@@ -41,7 +41,7 @@ def unused_name(wanted: str, taken: Container[str]) -> str:
 
 def tensors_of(infos: Mapping[str, TensorInfo]) -> dict[str, str]:
     """The tensors of a signature's inputs or outputs, with one entry for each part of a sparse or ragged one."""
-    tensors = {}
+    tensors: dict[str, str] = {}
     for name, info in sorted(infos.items()):
         if info.HasField("coo_sparse"):
             tensors |= {f"{name}.{field.name}": tensor for field, tensor in info.coo_sparse.ListFields()}

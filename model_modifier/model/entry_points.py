@@ -57,6 +57,12 @@ def entry_points(graph: Graph) -> list[EntryPoint]:
     return sorted(found, key=lambda entry: entry.kind.value)
 
 
+def session_ends(graph: Graph) -> dict[str, tuple[dict[str, str], dict[str, str]]]:
+    """For each signature, the top-level tensors that a session feeds and fetches."""
+    ends = {name: (tensors_of(each.inputs), tensors_of(each.outputs)) for name, each in graph.signatures.items()}
+    return ends or {WHOLE_GRAPH: loose_ends(graph)}
+
+
 def loose_ends(graph: Graph) -> tuple[dict[str, str], dict[str, str]]:
     """The inputs and outputs of a graph without signatures: its placeholders, and the results that nothing reads."""
     nodes = graph.graph_def.node
@@ -73,9 +79,8 @@ def _computes(node: NodeDef) -> bool:
 
 def _session_signatures(graph: Graph) -> Iterator[EntryPoint]:
     variables = node_variables(graph)
-    ends = {name: (tensors_of(each.inputs), tensors_of(each.outputs)) for name, each in graph.signatures.items()}
     kind = Kind.TRAINING if graph.for_training else Kind.SIGNATURE
-    for name, (inputs, outputs) in (ends or {WHOLE_GRAPH: loose_ends(graph)}).items():
+    for name, (inputs, outputs) in session_ends(graph).items():
         if graph.meta_graph is None and (unfrozen := ancestors(graph.top_level(), outputs.values()) & set(variables)):
             raise RefusalError(
                 f"The graph is not frozen: {min(unfrozen)} is a variable, and a graph file holds no values for those. "

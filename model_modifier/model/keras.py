@@ -26,6 +26,7 @@ def metadata_without_config(metadata_file: Path, graph: Graph) -> bytes | None:
             if node.node_id == 0:
                 described = json.loads(node.metadata) | {"config": None, "must_restore_from_config": False}
                 node.metadata = json.dumps(described)
+                node.identifier = "_tf_keras_model"  # A functional model cannot be made without its config.
     except (DecodeError, ValueError, TypeError) as error:
         raise RefusalError(f"{metadata_file} is damaged. Delete it, or export the model again.") from error
     return metadata.SerializeToString()

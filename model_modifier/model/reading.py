@@ -46,7 +46,9 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     checkpoint = Checkpoint(graph_file)
     if isinstance(proto, GraphDef):
         return Model(graph_file, graph_file, proto, (Graph(proto, None, checkpoint),))
-    trains = ["train" in each.meta_info_def.tags and "serve" not in each.meta_info_def.tags for each in proto.meta_graphs]
+    trains = [
+        "train" in each.meta_info_def.tags and "serve" not in each.meta_info_def.tags for each in proto.meta_graphs
+    ]
     # Some exporters tag their only meta graph `train`, and serve from it.
     graphs = tuple(
         Graph(meta_graph.graph_def, meta_graph, checkpoint, for_training=tagged and not all(trains))

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from google.protobuf.message import Message
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject
 from tensorflow.core.protobuf.struct_pb2 import TensorSpecProto
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import objects
-from model_modifier.model.edges import node_of
+from model_modifier.model.edges import node_of, unused_name
 from model_modifier.model.stored import Graph, Model
 
 
@@ -37,6 +39,30 @@ def pin_shape(model: Model, shape: Sequence[int]) -> None:
     for _, declared in declarations:
         for dim, size in zip(declared.dim, shape, strict=False):
             dim.size = size
+    for graph in model.graphs:
+        for function, saved in _signature_functions(graph):
+            for position in range(len(saved.bare_concrete_function.argument_keywords)):
+                _enforce_shape(function, position)
+
+
+def _enforce_shape(function: FunctionDef, position: int) -> None:
+    """A loaded signature does not check its arguments' shapes, so a node does."""
+    if "_input_shapes" not in function.attr:
+        return
+    argument = function.signature.input_arg[position]
+    name = unused_name(f"{argument.name}_has_its_static_shape", {node.name for node in function.node_def})
+    for node in function.node_def:
+        node.input[:] = [f"{name}:output:0" if tensor == argument.name else tensor for tensor in node.input]
+    check = function.node_def.add(name=name, op="EnsureShape", input=[argument.name])
+    check.attr["T"].type = argument.type
+    check.attr["shape"].shape.CopyFrom(function.attr["_input_shapes"].list.shape[position])
+
+
+def _signature_functions(graph: Graph) -> Iterator[tuple[FunctionDef, SavedObject]]:
+    if graph.objects:
+        functions = graph.functions()
+        for saved in objects.signature_objects(graph.objects).values():
+            yield functions[saved.bare_concrete_function.concrete_function_name], saved
 
 
 def _declared_shapes(graph: Graph) -> Iterator[tuple[str, TensorShapeProto]]:
@@ -53,15 +79,9 @@ def _declared_shapes(graph: Graph) -> Iterator[tuple[str, TensorShapeProto]]:
             yield node.name, node.attr["shape"].shape
             if "_output_shapes" in node.attr:
                 yield from ((node.name, shape) for shape in node.attr["_output_shapes"].list.shape)
-    if graph.objects:
-        yield from _function_shapes(graph)
-
-
-def _function_shapes(graph: Graph) -> Iterator[tuple[str, TensorShapeProto]]:
-    functions = graph.functions()
-    for saved in objects.signature_objects(graph.objects).values():
-        (trace,) = objects.traces(saved)
-        function, concrete = functions[trace], graph.objects.concrete_functions[trace]
+    for function, saved in _signature_functions(graph):
+        assert graph.objects is not None
+        concrete = graph.objects.concrete_functions[function.signature.name]
         for spec in (*_specs_in(concrete.canonicalized_input_signature), *_specs_in(saved.bare_concrete_function)):
             yield spec.name, spec.shape
         for position, name in enumerate(saved.bare_concrete_function.argument_keywords):

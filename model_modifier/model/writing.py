@@ -42,8 +42,8 @@ def write_in_place(model: Model) -> None:
     """Replaces the model's graph file, or the file that it links to."""
     with staged(model.graph_file) as new:
         _write_proto(model.proto, new, as_text=is_text(model.graph_file))
-        if model.graph_file.name in GRAPH_FILES:
-            model.graph_file.with_name(FINGERPRINT_FILE).unlink(missing_ok=True)
+    if model.graph_file.name in GRAPH_FILES:
+        model.graph_file.with_name(FINGERPRINT_FILE).unlink(missing_ok=True)
 
 
 def _write_proto(proto: SavedModel | GraphDef, file: Path, *, as_text: bool = False) -> None:

@@ -1,0 +1,158 @@
+"""Prints or changes the settings of a fused model. Settings that are not named stay as they are."""
+
+import argparse
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TypeVar
+
+from model_modifier import cli
+from model_modifier.errors import RefusalError
+from model_modifier.fused import calibration
+from model_modifier.fused.description import Description
+from model_modifier.fused.expectations import Expectations
+from model_modifier.fused.validation import validate
+from model_modifier.model import Model, check_destination, read_model, write_in_place, write_model
+from model_modifier.settings import DEFAULTS, OP, Settings, apply_settings, bert_ops
+
+log = logging.getLogger("model_modifier.configure_bert_op")
+Options = TypeVar("Options", Settings, Expectations)
+
+
+@dataclass(frozen=True)
+class Changes:
+    settings: Settings = field(default_factory=Settings)
+    reset: bool = False
+    """Go back to the defaults first."""
+    calibrate: bool | None = None
+    quant_factors_path: Path | None = None
+    """The file to record into while calibrating, and otherwise the file to build into the model."""
+
+
+def configure(
+    path: str | os.PathLike[str],
+    changes: Changes | None = None,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    force: bool = False,
+    expected: Expectations | None = None,
+    op_library: Path | None = None,
+) -> list[Description]:
+    """Changes the model, in place unless `output` is given, and describes each distinct BertOp in it."""
+    model = read_model(path)
+    nodes = bert_ops(model)
+    if not nodes:
+        raise RefusalError(f"{path} holds no {OP}. Fuse it first: python -m model_modifier.replace {path} -o OUT")
+    if output is not None:
+        check_destination(model.path, output, force=force)
+    validate(nodes, op_library)
+    (expected or Expectations()).check(model)
+
+    before = [node.SerializeToString(deterministic=True) for node in nodes]
+    _change(model, changes or Changes())
+    changed = sum(node.SerializeToString(deterministic=True) != old for node, old in zip(nodes, before, strict=True))
+    if changed:
+        validate(nodes, op_library)
+    log.info("Changed %d of %d %s nodes.", changed, len(nodes), OP)
+    if output is not None:
+        write_model(model, output, force=force)
+    elif changed:
+        write_in_place(model)
+    return list(dict.fromkeys(Description.of(node) for node in nodes))
+
+
+def _change(model: Model, changes: Changes) -> None:
+    if changes.reset:
+        calibration.forget(model)
+    apply_settings(model, changes.settings.over(DEFAULTS) if changes.reset else changes.settings)
+
+    recording = next(filter(None, map(calibration.recording_into, bert_ops(model))), None)
+    file = changes.quant_factors_path or recording
+    if changes.calibrate or (recording and changes.calibrate is None and changes.quant_factors_path):
+        if file is None:
+            raise RefusalError("Calibration needs a file to record into. Name one with -p FILE.")
+        calibration.start_recording(model, file)
+    elif changes.calibrate is False or changes.quant_factors_path:
+        if file and (changes.quant_factors_path or file.exists()):
+            calibration.build_in(model, file)
+        calibration.stop_recording(model)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m model_modifier.configure_bert_op", description=__doc__, add_help=False
+    )
+    parser.add_argument("--help", action="help", help="show this help and exit")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a fused SavedModel folder or .pb file")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="OUT", help="write a folder or .pb file, and leave MODEL alone"
+    )
+    parser.add_argument("--force", action="store_true", help="replace the model at OUT")
+    parser.add_argument(
+        "--bert-op-lib", type=Path, metavar="PATH", help="check that this build of the op accepts the model"
+    )
+    levels = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+    parser.add_argument(
+        "--log", type=str.upper, choices=levels, default="WARNING", metavar="LEVEL", help=", ".join(levels)
+    )
+
+    group = parser.add_argument_group("settings")
+    _add_switch(group, "quantization", "q", "run the dense products in int8")
+    _add_switch(group, "bfloat16", "b", "run whatever is not int8 in bfloat16")
+    _add_switch(group, "skip-padding", None, "give zeros at padded positions, which the caller ignores")
+    group.add_argument("-s", "--max-seq-len", type=int, metavar="N", help="refuse longer input; 0 means no limit")
+    group.add_argument(
+        "-r", "--reset", action="store_true", help="first go back to how `replace` leaves a model by default"
+    )
+
+    group = parser.add_argument_group(
+        "calibration", "Use -c -p FILE, run the model on typical text, then use -C -q -p FILE."
+    )
+    _add_switch(group, "calibrate", "c", "run in fp32 and record the range of each activation in FILE")
+    group.add_argument(
+        "-p", "--quant-factors-path", type=Path, metavar="FILE", help="the file to record into, or to build in"
+    )
+
+    group = parser.add_argument_group("checks", "These change nothing. A model that differs is refused.")
+    group.add_argument("-l", "--layers", type=int, metavar="N")
+    group.add_argument("-h", "--hidden-size", type=int, metavar="N")
+    group.add_argument("-a", "--num-attention-heads", type=int, metavar="N")
+    group.add_argument("-i", "--intermediate-size", type=int, metavar="N")
+    group.add_argument(
+        "-A", "--activation", metavar="NAME", help="gelu (or gelu_erf), gelu_tanh, gelu_sigmoid, silu or relu"
+    )
+    group.add_argument("-m", "--mask-type", metavar="DTYPE", help="the dtype of the model's mask, such as int32")
+    return parser
+
+
+def _add_switch(group: argparse._ArgumentGroup, name: str, letter: str | None, meaning: str) -> None:
+    """Adds `-x/--name` and `-X/--no-name`."""
+    on, off = ([f"-{letter}"], [f"-{letter.upper()}"]) if letter else ([], [])
+    dest = name.replace("-", "_")
+    group.add_argument(*on, f"--{name}", dest=dest, action="store_true", default=None, help=meaning)
+    group.add_argument(*off, f"--no-{name}", dest=dest, action="store_false", default=None, help="switch that off")
+
+
+def _gather(kind: type[Options], arguments: argparse.Namespace) -> Options:
+    return kind(**{each.name: getattr(arguments, each.name) for each in fields(kind)})
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = _parser().parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("model_modifier").setLevel(arguments.log)
+    descriptions = configure(
+        arguments.model,
+        Changes(_gather(Settings, arguments), arguments.reset, arguments.calibrate, arguments.quant_factors_path),
+        output=arguments.output,
+        force=arguments.force,
+        expected=_gather(Expectations, arguments),
+        op_library=arguments.bert_op_lib,
+    )
+    print(*descriptions, sep="\n\n")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,41 @@
+"""Which nodes a signature runs."""
+
+from collections.abc import Iterable, Iterator
+
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from model_modifier.model.edges import ancestors
+from model_modifier.model.stored import Graph
+
+
+def callee(node: NodeDef) -> str:
+    """The name that the node calls outright, if the library has it."""
+    return node.attr["f"].func.name if node.op in ("PartitionedCall", "StatefulPartitionedCall") else node.op
+
+
+def called_by(node: NodeDef) -> Iterator[str]:
+    """The names that may be library functions: the node's op, and those in its attributes."""
+    yield node.op
+    for attr in node.attr.values():
+        if attr.HasField("func"):
+            yield attr.func.name
+        yield from (function.name for function in attr.list.func)
+
+
+def functions_reached(graph: Graph, nodes: Iterable[NodeDef]) -> set[str]:
+    functions = graph.functions()
+    reached: set[str] = set()
+    pending = list(nodes)
+    while pending:
+        for name in called_by(pending.pop()):
+            if name in functions and name not in reached:
+                reached.add(name)
+                pending.extend(functions[name].node_def)
+    return reached
+
+
+def nodes_behind(graph: Graph, tensors: Iterable[str]) -> list[NodeDef]:
+    """The top-level nodes that `tensors` need, and the nodes of every function that those call."""
+    top_level, functions = graph.top_level(), graph.functions()
+    nodes = [top_level[name] for name in sorted(ancestors(top_level, tensors))]
+    return nodes + [node for name in sorted(functions_reached(graph, nodes)) for node in functions[name].node_def]

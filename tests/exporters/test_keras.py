@@ -1,0 +1,101 @@
+"""Encoders built from `MultiHeadAttention`, and fused models loaded through Keras."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from model_modifier.replace import replace
+
+from model_modifier.ops import row_count
+from tests.exporters.judge import Loaded, assert_same_answers, feed, fused_runs, masks, nodes_of, randomise
+
+INPUTS = feed({name: tf.TensorSpec(None, tf.int32) for name in ("ids", "mask")}, masks(16)["holes"])
+
+
+def encoder(library, *, masking="explicit", norm_first=False, epsilon=1e-6, activation="gelu", depth=2):
+    layers = library.layers
+    ids, mask = (library.Input([None], dtype="int32", name=name) for name in ("ids", "mask"))
+    x = layers.Embedding(50, 12, mask_zero=masking == "implicit")(ids * mask)
+    options = {"explicit": {"attention_mask": mask[:, None, :]}, "causal": {"use_causal_mask": True}}.get(masking, {})
+
+    def attend(x):
+        return layers.Dropout(0.1)(layers.MultiHeadAttention(3, 5, dropout=0.1)(x, x, **options))
+
+    def feed_forward(x):
+        return layers.Dense(12)(layers.Dense(20, activation)(x))
+
+    for sublayer in (attend, feed_forward) * depth:
+        norm = layers.LayerNormalization(epsilon=epsilon)
+        x = layers.Add()([x, sublayer(norm(x))]) if norm_first else norm(layers.Add()([x, sublayer(x)]))
+    model = library.Model({"ids": ids, "mask": mask}, {"encoded": x})
+    randomise(model.weights)
+    return model
+
+
+def export(model, folder, **options):
+    if isinstance(model, keras.Model):
+        model.export(folder / "model", verbose=False)
+    else:
+        specs = {name: tf.TensorSpec([None, None], tf.int32, name) for name in INPUTS}
+        model.save(folder / "model", signatures=tf.function(model).get_concrete_function(specs), **options)
+    replace(folder / "model", folder / "fused")
+    return folder / "model", folder / "fused"
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras 3", "tf-keras"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"masking": "explicit"},
+        {"masking": "implicit", "epsilon": 1e-3, "activation": "relu"},
+        {"masking": "causal", "norm_first": True},
+    ],
+    ids=lambda options: options["masking"],
+)
+def test_multi_head_attention_fuses(library, options, tmp_path):
+    original, fused = export(encoder(library, **options), tmp_path, save_traces=False)
+
+    assert fused_runs(fused) == [2]
+    assert not nodes_of(fused, "Softmax")
+    assert_same_answers(Loaded(original), Loaded(fused))
+
+
+def assert_runs_the_op(call, model):
+    before = row_count()
+    encoded = call(INPUTS)["encoded"]
+    assert row_count() > before
+    np.testing.assert_allclose(encoded, model(INPUTS)["encoded"], atol=2e-4)
+
+
+def test_keras_3_runs_the_op_as_a_layer(tmp_path):
+    model = encoder(keras, depth=1)
+    _, fused = export(model, tmp_path)
+    assert_runs_the_op(keras.layers.TFSMLayer(str(fused)), model)
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    model = encoder(tf_keras, depth=1)
+    return model, *export(model, tmp_path_factory.mktemp("traced"))
+
+
+def test_load_model_runs_the_op(traced):
+    model, _, fused = traced
+    loaded = tf_keras.models.load_model(fused)
+    assert_runs_the_op(lambda inputs: loaded.predict(inputs, verbose=0), model)
+
+
+def test_calling_the_loaded_model_runs_the_op_unless_it_trains(traced):
+    model, _, fused = traced
+    loaded = tf.saved_model.load(fused)
+    before = row_count()
+    assert np.ptp([loaded(INPUTS, True)["encoded"] for _ in range(2)], axis=0).max() > 1e-2
+    assert row_count() == before
+    assert_runs_the_op(loaded, model)
+
+
+def test_load_model_refuses_a_model_that_was_saved_without_traces(tmp_path):
+    _, fused = export(encoder(tf_keras, depth=1), tmp_path, save_traces=False)
+    with pytest.raises(ValueError, match=r"tf\.saved_model\.load"):
+        tf_keras.models.load_model(fused)
