@@ -1,0 +1,91 @@
+# setup.py runs this for the op and the Python module. `make test-native` and its relatives run it for the C++ tests,
+# which need only Highway's headers from TensorFlow.
+cmake_minimum_required(VERSION 3.24)
+project(model_modifier LANGUAGES CXX)
+
+set(TF_ROOT "" CACHE PATH "The folder of the tensorflow Python package")
+option(MM_OP "Build the op library and the Python module" ON)
+option(MM_TESTS "Build the C++ tests" OFF)
+option(MM_WERROR "Treat warnings as errors" OFF)
+set(MM_SANITIZE "" CACHE STRING "A list of sanitizers")
+
+find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH
+  PATHS ENV HIGHWAY_INCLUDE_DIR ${TF_ROOT}/include/external/com_google_highway)
+if(NOT HIGHWAY_INCLUDE_DIR)
+  message(FATAL_ERROR "The TensorFlow in '${TF_ROOT}' has no Highway headers. "
+    "Set the environment variable HIGHWAY_INCLUDE_DIR to a folder with hwy/highway.h, version 1.3 or later.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_definitions(NDEBUG)
+add_compile_options(-O3 -Wall -Wextra -fno-math-errno -fno-semantic-interposition $<$<BOOL:${MM_WERROR}>:-Werror>)
+foreach(sanitizer ${MM_SANITIZE})
+  add_compile_options(-g1 -fsanitize=${sanitizer} -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${sanitizer})
+endforeach()
+include_directories(csrc)
+find_package(Threads REQUIRED)
+
+# add_path(NAME FLAGS...) compiles the kernels for one instruction set. csrc/kernels/dispatch.cc picks among them.
+function(add_path name)
+  add_library(path_${name} OBJECT EXCLUDE_FROM_ALL csrc/kernels/path.cc)
+  target_include_directories(path_${name} SYSTEM PRIVATE ${HIGHWAY_INCLUDE_DIR})
+  target_compile_definitions(path_${name} PRIVATE
+    MM_PATH=${name} HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_IS_DEBUG_BUILD=0)
+  # Without contraction, every tile shape rounds alike, so a row's result does not depend on its place in a batch.
+  target_compile_options(path_${name} PRIVATE -ffp-contract=off ${ARGN})
+  set(PATH_OBJECTS ${PATH_OBJECTS} $<TARGET_OBJECTS:path_${name}> PARENT_SCOPE)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mbmi -mbmi2 -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl)
+  set(VNNI ${AVX512} -mavx512vnni -DMM_INT8_DOT)
+  set(BF16 ${VNNI} -mavx512bf16 -DMM_BFLOAT16_DOT)
+  add_path(baseline -march=x86-64)
+  add_path(avx2 ${AVX2})
+  add_path(avx2_zen ${AVX2} -DMM_WINOGRAD)
+  add_path(avx_vnni ${AVX2} -mavxvnni -DMM_INT8_DOT)
+  add_path(avx512 ${AVX512})
+  add_path(avx512_vnni ${VNNI})
+  add_path(avx512_bf16 ${BF16})
+  add_path(avx512_zen ${BF16} -DMM_WINOGRAD)
+  add_path(amx ${BF16} -mamx-tile -mamx-int8 -mamx-bf16 -DMM_AMX)
+else()
+  add_path(baseline -march=armv8-a)
+  add_path(neon_dot -march=armv8.2-a+dotprod -DMM_INT8_DOT)
+  add_path(neon_bf16 -march=armv8.2-a+dotprod+bf16 -DMM_INT8_DOT -DMM_BFLOAT16_DOT)
+endif()
+
+file(GLOB ENCODER_SOURCES CONFIGURE_DEPENDS csrc/kernels/*.cc csrc/encoder/*.cc)
+list(FILTER ENCODER_SOURCES EXCLUDE REGEX "/path\\.cc$")
+add_library(encoder STATIC ${ENCODER_SOURCES} ${PATH_OBJECTS})
+target_link_libraries(encoder PUBLIC Threads::Threads)
+
+if(MM_OP)
+  file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/tensorflow/*.cc)
+  add_library(bert_op SHARED ${OP_SOURCES})
+  target_include_directories(bert_op SYSTEM PRIVATE ${TF_ROOT}/include)
+  target_compile_definitions(bert_op PRIVATE _GLIBCXX_USE_CXX11_ABI=1 EIGEN_MAX_ALIGN_BYTES=64)
+  target_compile_options(bert_op PRIVATE -O1)
+  target_link_libraries(bert_op PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,encoder> ${TF_ROOT}/libtensorflow_framework.so.2)
+  target_link_options(bert_op PRIVATE
+    LINKER:--no-undefined LINKER:--version-script=${CMAKE_SOURCE_DIR}/csrc/tensorflow/exports.map)
+
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_native NO_EXTRAS csrc/python/module.cc)
+  target_compile_options(_native PRIVATE -O1)
+  target_link_libraries(_native PRIVATE bert_op)
+  set_target_properties(bert_op _native PROPERTIES
+    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/../tensorflow")
+endif()
+
+if(MM_TESTS)
+  add_path(amx_model -DMM_AMX -DMM_AMX_MODEL)
+  file(GLOB TEST_SOURCES CONFIGURE_DEPENDS csrc/tests/*.cc)
+  add_executable(native_tests ${TEST_SOURCES} $<TARGET_OBJECTS:path_amx_model>)
+  target_compile_options(native_tests PRIVATE -O2)
+  target_link_libraries(native_tests PRIVATE encoder)
+endif()

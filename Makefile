@@ -1,0 +1,83 @@
+# Each target sets up what it needs, in .venv and build/.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+MRPC ?= ../shared/data/mrpc/dev.tsv
+
+BUILD_REQUIRES = $(shell $(BIN)/python -c 'import shlex, setuptools.config.pyprojecttoml as toml; \
+	print(shlex.join(toml.load_file("pyproject.toml")["build-system"]["requires"]))')
+TF_ROOT = $(shell $(BIN)/python -c 'import importlib.util as u; print(u.find_spec("tensorflow").submodule_search_locations[0])')
+CXX_FILES := $(shell find csrc examples -name '*.cc' -o -name '*.h' -o -name '*.c')
+PIP_INSTALL := MODEL_MODIFIER_BUILD_DIR=build/op CMAKE_ARGS=-DMM_WERROR=ON $(BIN)/pip install --quiet --no-compile
+
+# $(call native,NAME,CMAKE OPTIONS) builds the C++ tests in build/NAME.
+native = PATH="$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DTF_ROOT="$(TF_ROOT)" -DMM_OP=OFF \
+	-DMM_TESTS=ON -DMM_WERROR=ON $(2) && $(BIN)/cmake --build build/$(1) --target native_tests
+
+.PHONY: build demo bench test test-slow test-native test-arm test-no-avx test-sanitizers lint format
+
+build: $(VENV)/built
+
+$(VENV)/tools: pyproject.toml
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip setuptools
+	@touch $@
+
+$(VENV)/built: $(VENV)/tools setup.py CMakeLists.txt $(wildcard proto/*.* csrc/*/*)
+	$(PIP_INSTALL) $(BUILD_REQUIRES)
+	$(PIP_INSTALL) --no-build-isolation --editable '.[hub]'
+	@touch $@
+
+$(VENV)/dev: $(VENV)/built
+	$(PIP_INSTALL) --no-build-isolation --editable '.[hub,mlperf,dev]'
+	@touch $@
+
+demo: build
+	$(BIN)/python examples/sentiment.py
+
+bench: build
+	$(BIN)/python -m benchmarks.run --mrpc $(MRPC) $(ARGS)
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+test: lint test-native
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+test-slow: $(VENV)/dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+# In the op's own build folder, so that the kernels are compiled once.
+test-native: build
+	$(BIN)/cmake -S . -B build/op --log-level=WARNING -DMM_TESTS=ON
+	$(BIN)/cmake --build build/op --target native_tests
+	build/op/native_tests
+
+# These two need Debian's g++-aarch64-linux-gnu and qemu-user, or their like.
+test-arm: build
+	$(call native,arm,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
+	qemu-aarch64 -cpu max build/arm/native_tests
+	qemu-aarch64 -cpu cortex-a53 build/arm/native_tests
+
+test-no-avx: test-native
+	qemu-x86_64 -cpu qemu64 build/op/native_tests
+
+# TensorFlow itself is not instrumented, so the op's tests run with the runtime preloaded and without the leak check.
+test-sanitizers: $(VENV)/dev
+	$(call native,thread,-DMM_SANITIZE=thread)
+	build/thread/native_tests
+	$(call native,address,'-DMM_SANITIZE=address;undefined' -DMM_OP=ON -Dpybind11_DIR="$$($(BIN)/pybind11-config --cmakedir)")
+	build/address/native_tests
+	$(BIN)/cmake --build build/address --target bert_op
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 MODEL_MODIFIER_OP_LIBRARY=$(CURDIR)/build/address/libbert_op.so \
+		$(BIN)/pytest tests/op --capture=sys

@@ -1,0 +1,71 @@
+#include "kernels/dense.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "kernels/quantize.h"
+
+namespace model_modifier {
+namespace {
+
+// To the nearest, ties to even.
+uint16_t ToBfloat16(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return std::isnan(value) ? 0x7fc0 : static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+}  // namespace
+
+void StoreDense(float* weights, const float* bias, ChannelHints hints, const StoredDense& stored) {
+  float* end = weights + stored.depth * stored.columns;
+  std::copy_n(bias, stored.columns, stored.bias());
+  switch (stored.precision) {
+    case Precision::kFloat32:
+      std::copy(weights, end, static_cast<float*>(stored.values()));
+      break;
+    case Precision::kBfloat16:
+      std::transform(weights, end, static_cast<uint16_t*>(stored.values()), ToBfloat16);
+      break;
+    case Precision::kInt8:
+      Quantize(weights, hints, stored);
+  }
+}
+
+size_t Dense::PackedBytes(const Kernels& kernels, const StoredDense& stored) {
+  return kernels[stored.precision].packed_bytes(stored.depth, stored.columns);
+}
+
+Dense::Dense(const Kernels& kernels, const StoredDense& stored, std::byte* memory)
+    : kernels_(&kernels[stored.precision]),
+      depth_(stored.depth),
+      columns_(stored.columns),
+      bias_(stored.bias(), stored.centres()),
+      centres_(stored.centres(), stored.factors()),
+      factors_(stored.factors(), stored.scales()),
+      packed_(memory) {
+  centres_.resize(depth_);
+  factors_.resize(depth_);
+  kernels_->pack({depth_, columns_, stored.values(), stored.scales()}, memory);
+}
+
+size_t Dense::OperandBytes(size_t rows) const {
+  return (DivideUp(depth_, kBlock) * rows + kOperandSlack) * kernels_->row_bytes;
+}
+
+void Dense::Encode(const float* values, size_t first_channel, size_t count, const Operand& operand, size_t row) const {
+  for (size_t i = 0; i < count; i += kBlock) {
+    const size_t channel = first_channel + i;
+    kernels_->encode(values + i, BlockSize(count, i), &centres_[channel], &factors_[channel],
+                     operand.At(channel / kBlock, row));
+  }
+}
+
+void Dense::Multiply(const Operand& input, size_t first_row, size_t rows, size_t first_column, size_t columns, Rows out,
+                     bool accumulate) const {
+  kernels_->multiply(
+      {input, first_row, rows, packed_, depth_, columns_, first_column, columns, bias_.data(), out, accumulate});
+}
+
+}  // namespace model_modifier

@@ -1,0 +1,71 @@
+// A dense layer's weights, as every CPU stores them and as one path multiplies them.
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace model_modifier {
+
+// A dense layer in one run of bytes. Sizes are padded; numbers are little-endian; the arrays follow one another:
+//
+//   bias     float [columns]
+//   centres  float [depth]             int8 only
+//   factors  float [depth]             int8 only
+//   scales   float [blocks, columns]   int8 only
+//   values   float, bfloat16 or int8 [depth, columns]
+//
+// Compact models hold these bytes, so a change here, or to the int8 limits and rotation, is a new format version.
+struct StoredDense {
+  Precision precision;
+  size_t depth, columns;
+  std::byte* data;
+
+  size_t Int8Only(size_t count) const { return precision == Precision::kInt8 ? count : 0; }
+  size_t ScaleCount() const { return Int8Only(DivideUp(depth, kBlock) * columns); }
+  size_t FloatCount() const { return columns + Int8Only(2 * depth) + ScaleCount(); }
+  size_t Bytes() const { return 4 * FloatCount() + depth * columns * (4 >> static_cast<int>(precision)); }
+
+  float* bias() const { return reinterpret_cast<float*>(data); }
+  float* centres() const { return bias() + columns; }
+  float* factors() const { return centres() + Int8Only(depth); }
+  float* scales() const { return factors() + Int8Only(depth); }
+  void* values() const { return bias() + FloatCount(); }
+};
+
+// What is known about each input channel, as [depth] or null. int8 uses it to lower its error.
+struct ChannelHints {
+  const float *means, *deviations;
+};
+
+// Fills `stored` from float `weights` [depth, columns], which it may overwrite, and `bias` [columns].
+void StoreDense(float* weights, const float* bias, ChannelHints hints, const StoredDense& stored);
+
+class Dense {
+ public:
+  static size_t PackedBytes(const Kernels& kernels, const StoredDense& stored);
+
+  // Packs into `memory`: PackedBytes() bytes, aligned to 64, that outlive this object.
+  Dense(const Kernels& kernels, const StoredDense& stored, std::byte* memory);
+
+  size_t depth() const { return depth_; }
+  size_t columns() const { return columns_; }
+  size_t tile_rows() const { return kernels_->tile_rows; }
+
+  size_t OperandBytes(size_t rows) const;
+  Operand OperandIn(std::byte* memory, size_t rows) const { return {memory, rows, kernels_->row_bytes}; }
+
+  // Encodes `count` channels of a row, from the start of a block. values[0] is `first_channel`.
+  void Encode(const float* values, size_t first_channel, size_t count, const Operand& operand, size_t row) const;
+
+  void Multiply(const Operand& input, size_t first_row, size_t rows, size_t first_column, size_t columns, Rows out,
+                bool accumulate) const;
+
+ private:
+  const ProductKernels* kernels_;
+  size_t depth_, columns_;
+  std::vector<float> bias_, centres_, factors_;
+  const std::byte* packed_;
+};
+
+}  // namespace model_modifier

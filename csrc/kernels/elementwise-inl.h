@@ -1,0 +1,110 @@
+// The exponential, activations and layer norm.
+#pragma once
+
+#include "kernels/simd-inl.h"
+
+namespace model_modifier {
+namespace {
+
+constexpr float kLog2E = 1.44269504f;
+
+template <size_t N>
+HWY_INLINE Floats Polynomial(Floats x, const float (&coefficients)[N]) {
+  Floats sum = Splat(coefficients[N - 1]);
+  UNROLL
+  for (size_t i = 2; i <= N; ++i) sum = hn::MulAdd(sum, x, Splat(coefficients[N - i]));
+  return sum;
+}
+
+// 2^x for x within ±126, to a relative 2e-7. NaN stays NaN.
+HWY_INLINE Floats Exp2(Floats x) {
+  constexpr float kMinimax[] = {1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f};
+  // Adding this rounds x to an integer, and leaves that integer's biased exponent in the lowest bits.
+  const Floats rounder = Splat(0x1.8p23f + 127);
+  const Floats shifted = hn::Add(x, rounder);
+  const Floats power = hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(di, shifted)));
+  return hn::Mul(Polynomial(hn::Sub(x, hn::Sub(shifted, rounder)), kMinimax), power);
+}
+
+// e^x for x ≤ 0. It is exactly 0 below e^-69, which keeps denormals, slow on some CPUs, out of what follows.
+HWY_INLINE Floats ExpOfNegative(Floats x) {
+  const Floats exponent = hn::Mul(x, Splat(kLog2E));
+  return hn::IfThenZeroElse(hn::Lt(exponent, Splat(-100)), Exp2(exponent));
+}
+
+HWY_INLINE Floats Relu(Floats x) { return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(df)), x); }
+
+// x·Φ(x) = relu(x) - |x|·Φ(-|x|), with a minimax polynomial for log2 Φ(-|x|). The error is below 2e-7.
+HWY_INLINE Floats Gelu(Floats x) {
+  constexpr float kMinimax[] = {-1.0f,          -1.15113378f,     -0.458971024f,  -0.0531561375f,
+                                0.00792235974f, -0.000722887227f, 2.79811811e-05f};
+  const Floats size = hn::Min(hn::Abs(x), Splat(6));
+  return hn::NegMulAdd(size, Exp2(Polynomial(size, kMinimax)), Relu(x));
+}
+
+// x·σ(x·slope)
+HWY_INLINE Floats Swish(Floats x, Floats slope) {
+  const Floats exponent = hn::Clamp(hn::Mul(hn::Mul(x, slope), Splat(-kLog2E)), Splat(-100), Splat(100));
+  return hn::Div(x, hn::Add(Splat(1), Exp2(exponent)));
+}
+
+// x/2·(1 + tanh(u)) = x·σ(2u), where u = √(2/π)·(x + 0.044715·x³)
+HWY_INLINE Floats GeluTanh(Floats x) {
+  constexpr float kSlope = 2 * 0.797884561f;
+  return Swish(x, hn::MulAdd(hn::Mul(x, x), Splat(kSlope * 0.044715f), Splat(kSlope)));
+}
+
+void Activate(Activation activation, float* values, size_t count) {
+  const auto apply = [&](auto function) {
+    // Four vectors at once, to overlap their long chains of dependent instructions.
+    for (size_t i = 0; i < count; i += 4 * kLanes) {
+      Floats results[4];
+      UNROLL
+      for (size_t v = 0; v < 4; ++v) results[v] = function(Load(values + i + v * kLanes));
+      UNROLL
+      for (size_t v = 0; v < 4; ++v) Store(results[v], values + i + v * kLanes);
+    }
+  };
+  switch (activation) {
+    case Activation::kGelu:
+      return apply([](Floats x) { return Gelu(x); });
+    case Activation::kGeluTanh:
+      return apply([](Floats x) { return GeluTanh(x); });
+    case Activation::kGeluSigmoid:
+      return apply([](Floats x) { return Swish(x, Splat(1.702f)); });
+    case Activation::kSilu:
+      return apply([](Floats x) { return Swish(x, Splat(1)); });
+    case Activation::kRelu:
+      return apply([](Floats x) { return Relu(x); });
+  }
+}
+
+// The sum of term(0), term(kLanes), … over a padded count.
+template <class Term>
+HWY_INLINE float Total(size_t count, const Term& term) {
+  Floats sums[4] = {hn::Zero(df), hn::Zero(df), hn::Zero(df), hn::Zero(df)};
+  for (size_t i = 0; i < count; i += 4 * kLanes) {
+    UNROLL
+    for (size_t v = 0; v < 4; ++v) sums[v] = hn::Add(sums[v], term(i + v * kLanes));
+  }
+  return hn::ReduceSum(df, hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])));
+}
+
+// The variance is taken about the mean, in a pass of its own, so a large mean costs no accuracy.
+void Normalize(const Norm& norm, const float* in, float* out) {
+  const size_t size = norm.size, padded = Padded(size);
+  const Floats mean = Splat(Total(padded, [&](size_t i) { return Load(in + i); }) / static_cast<float>(size));
+  const float squares = Total(padded, [&](size_t i) {
+    Floats centred = hn::Sub(Load(in + i), mean);
+    if (HWY_UNLIKELY(i + kLanes > size)) centred = hn::IfThenElseZero(hn::FirstN(df, i < size ? size - i : 0), centred);
+    return hn::Mul(centred, centred);
+  });
+  const Floats inverse = Splat(1 / __builtin_sqrtf(squares / static_cast<float>(size) + norm.epsilon));
+  const float *scale = norm.scale, *shift = norm.shift;
+  for (size_t i = 0; i < padded; i += kLanes) {
+    Store(hn::MulAdd(hn::Mul(hn::Sub(Load(in + i), mean), inverse), Load(scale + i), Load(shift + i)), out + i);
+  }
+}
+
+}  // namespace
+}  // namespace model_modifier

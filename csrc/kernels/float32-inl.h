@@ -1,0 +1,122 @@
+// fp32 formats.
+#pragma once
+
+#include "kernels/elementwise-inl.h"
+#include "kernels/product-inl.h"
+
+namespace model_modifier {
+namespace {
+
+// sums[r][v] += value(r) · vectors[v]
+template <size_t R, size_t V, class Value>
+HWY_INLINE void FloatStep(Floats (&sums)[R][V], const Value& value, const float* vectors) {
+  OuterProduct(
+      sums, [&](size_t r) { return Splat(value(r)); }, [&](size_t v) { return Load(vectors + v * kLanes); },
+      [](Floats x, Floats w, Floats sum) { return hn::MulAdd(x, w, sum); });
+}
+
+constexpr size_t kPanelVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
+constexpr size_t kPanelRows = (kHas32Registers ? 24 : 12) / kPanelVectors;
+
+struct Float32 : Format<float, float, Floats, kPanelRows, kPanelVectors> {
+  static constexpr size_t kStep = 2;
+
+  static void Condition(Block&, size_t) {}
+
+  static void PackBlock(const Matrix& matrix, size_t channel, size_t depth, size_t column, Block& block) {
+    Interleave<1, kColumns>(matrix, channel, depth, column, block.values);
+  }
+
+  static void Encode(const float* values, size_t count, const float*, const float*, Row& row) {
+    for (size_t i = 0; i < count; i += kLanes) Store(Load(values + i), row.values + i);
+  }
+
+  template <size_t R>
+  static HWY_INLINE void Step(const Row* rows, size_t k, const float* weights, Floats (&sums)[R][kVectors]) {
+    UNROLL
+    for (size_t i = 0; i < kStep; ++i) {
+      FloatStep(sums, [&](size_t r) { return rows[r].values[k + i]; }, weights + i * kColumns);
+    }
+  }
+};
+
+// Winograd's inner product: x₀w₀ + x₁w₁ = (x₀ + w₁)(x₁ + w₀) - x₀x₁ - w₀w₁. The last two terms sum to one offset for
+// each row and one for each column, so a multiplication becomes two additions. AMD Zen has adders beside its
+// multipliers; two channels in every four are taken this way, which keeps both kinds busy.
+//
+// To round no worse than a plain product, rows and columns are scaled to a like size by powers of two, and every other
+// pair has its second channel negated on both sides, so that the offsets of one-signed inputs cancel.
+struct Winograd : Format<float, float, Floats, kHas32Registers ? 8 : 4, 2> {
+  static constexpr size_t kStep = 4;
+  static constexpr bool kScaled = true;
+  static constexpr float kSigns[16] = {1, 1, 1, 1, 1, -1, 1, 1, 1, 1, 1, 1, 1, -1, 1, 1};
+  static constexpr float kPairStarts[16] = {1, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0};
+  static_assert(!MM_WINOGRAD || kLanes % 8 == 0);
+
+  // The power of two nearest to the root of a mean square.
+  static HWY_INLINE Floats ScaleOf(Floats mean_square) {
+    return hn::And(hn::Sqrt(hn::Add(mean_square, mean_square)), hn::BitCast(df, hn::Set(di, 0x7f800000)));
+  }
+  static HWY_INLINE Floats Inverse(Floats scale) {
+    return hn::IfThenZeroElse(hn::Eq(scale, hn::Zero(df)), hn::Div(Splat(1), scale));
+  }
+
+  static void Condition(Block& block, size_t depth) {
+    for (size_t column = 0; column < kColumns; column += kLanes) {
+      const auto at = [&](size_t k) { return block.values + k * kColumns + column; };
+      Floats squares = hn::Zero(df), offset = hn::Zero(df);
+      for (size_t k = 0; k < depth; ++k) squares = hn::MulAdd(Load(at(k)), Load(at(k)), squares);
+      const Floats scale = ScaleOf(hn::Div(squares, Splat(static_cast<float>(depth)))), inverse = Inverse(scale);
+      for (size_t k = 0; k < depth; ++k) Store(hn::Mul(Load(at(k)), hn::Mul(inverse, Splat(kSigns[k % 8]))), at(k));
+      for (size_t k = 0; k < depth; k += kStep) offset = hn::NegMulAdd(Load(at(k)), Load(at(k + 1)), offset);
+      Store(scale, block.scales + column);
+      Store(offset, block.offsets + column);
+    }
+  }
+
+  static void PackBlock(const Matrix& matrix, size_t channel, size_t depth, size_t column, Block& block) {
+    Interleave<1, kColumns>(matrix, channel, depth, column, block.values);
+    Condition(block, depth);
+  }
+
+  static void Encode(const float* values, size_t count, const float*, const float*, Row& row) {
+    const float squares = Total(count, [&](size_t i) { return hn::Mul(Load(values + i), Load(values + i)); });
+    const Floats scale = ScaleOf(Splat(squares / static_cast<float>(count)));
+    const Floats factors = hn::Mul(Inverse(scale), Load(kSigns)), pair_starts = Load(kPairStarts);
+    row.scale = hn::GetLane(scale);
+    row.offset = -Total(count, [&](size_t i) {
+      const Floats x = hn::Mul(Load(values + i), factors);
+      Store(x, row.values + i);
+      return hn::Mul(hn::Mul(x, pair_starts), hn::Reverse2(df, x));
+    });
+  }
+
+  static HWY_INLINE Floats Start(const Row& row, const Block& block, size_t v) {
+    return hn::Add(Splat(row.offset), Load(block.offsets + v * kLanes));
+  }
+
+  template <size_t R>
+  static HWY_INLINE void Step(const Row* rows, size_t k, const float* weights, Floats (&sums)[R][kVectors]) {
+    Floats w0[kVectors], w1[kVectors];
+    UNROLL
+    for (size_t v = 0; v < kVectors; ++v) {
+      w0[v] = Pinned(Load(weights + v * kLanes));
+      w1[v] = Pinned(Load(weights + kColumns + v * kLanes));
+    }
+    UNROLL
+    for (size_t r = 0; r < R; ++r) {
+      const Floats x0 = Splat(rows[r].values[k]), x1 = Splat(rows[r].values[k + 1]);
+      UNROLL
+      for (size_t v = 0; v < kVectors; ++v) {
+        sums[r][v] = Pinned(hn::MulAdd(hn::Add(x0, w1[v]), hn::Add(x1, w0[v]), sums[r][v]));
+      }
+    }
+    UNROLL
+    for (size_t i = 2; i < kStep; ++i) {
+      FloatStep(sums, [&](size_t r) { return rows[r].values[k + i]; }, weights + i * kColumns);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace model_modifier

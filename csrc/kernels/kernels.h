@@ -1,0 +1,121 @@
+// What a kernel path offers: plain structs and function pointers, the same for every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace model_modifier {
+
+enum class Precision : uint32_t { kFloat32, kBfloat16, kInt8 };
+inline constexpr size_t kPrecisionCount = 3;
+
+enum class Activation { kGelu, kGeluTanh, kGeluSigmoid, kSilu, kRelu };
+
+// Every width is padded with zeros to a multiple of this, so no kernel has a partial vector or panel to handle.
+inline constexpr size_t kPadding = 64;
+// Products take their input channels in blocks of this many. Scales are per block, for rows and for weights.
+inline constexpr size_t kBlock = 256;
+
+constexpr size_t DivideUp(size_t n, size_t d) { return (n + d - 1) / d; }
+constexpr size_t RoundUp(size_t n, size_t d) { return DivideUp(n, d) * d; }
+constexpr size_t Padded(size_t n) { return RoundUp(n, kPadding); }
+constexpr size_t BlockSize(size_t depth, size_t begin) { return depth - begin < kBlock ? depth - begin : kBlock; }
+
+// int8 rotates each block by Hadamard matrices of this order: the largest power of two that divides its size.
+constexpr size_t RotationSize(size_t block_size) { return block_size & (~block_size + 1); }
+// int8 activations lie within ±kActivationLimit. Of each eight weights, the four at {0, 1, 4, 5} and the four at
+// {2, 3, 6, 7} each have positive parts, and negative parts, that sum to at most kQuadLimit. AVX2 can therefore add
+// four products in an int16 without saturating. The two limits split those 16 bits so that both errors are alike.
+inline constexpr int kActivationLimit = 100;
+inline constexpr int kQuadLimit = 32767 / (2 * kActivationLimit);
+
+struct Rows {
+  float* data;
+  size_t stride;
+  float* operator[](size_t row) const { return data + row * stride; }
+  Rows From(size_t row, size_t column) const { return {data + row * stride + column, stride}; }
+};
+
+// Weights in the layout that all CPUs share. Both sizes are padded.
+struct Matrix {
+  size_t depth, columns;
+  const void* values;   // [depth, columns] of float, bfloat16 or int8
+  const float* scales;  // int8 only: [blocks, columns]
+};
+
+// The left side of a product, as `encode` writes it: [blocks, capacity] encoded blocks of `row_bytes` each.
+struct Operand {
+  std::byte* data;
+  size_t capacity, row_bytes;
+  std::byte* At(size_t block, size_t row) const { return data + (block * capacity + row) * row_bytes; }
+};
+// A tile may read this many rows past the last one of an operand.
+inline constexpr size_t kOperandSlack = 32;
+
+// out[0:rows, 0:columns] (+)= input[first_row:, :] · weights[:, first_column:] + bias[first_column:]
+struct Product {
+  Operand input;
+  size_t first_row, rows;
+  const std::byte* weights;  // as `pack` wrote them
+  size_t depth, all_columns;
+  size_t first_column, columns;  // multiples of kPadding
+  const float* bias;
+  Rows out;
+  bool accumulate;
+};
+
+struct ProductKernels {
+  const char* instructions;  // how the path multiplies in this precision
+  size_t tile_rows, row_bytes;
+  size_t (*packed_bytes)(size_t depth, size_t columns);
+  void (*pack)(const Matrix& matrix, std::byte* packed);
+  // Encodes one block of one row. int8 first maps each channel to (value - centre) · factor.
+  void (*encode)(const float* values, size_t count, const float* centres, const float* factors, std::byte* out);
+  void (*multiply)(const Product& product);
+  // Runs the widest plain multiply-add from registers alone, and returns how many operations that was.
+  double (*spin)(size_t repeats);
+};
+
+enum class MaskKind { kAdd, kMultiply, kSelect, kGate };
+
+// One sequence's part of a mask. A stride is 0 along an axis that is broadcast.
+struct Mask {
+  MaskKind kind;
+  float value;
+  const float* data;
+  size_t head_stride, query_stride, key_stride;
+};
+
+// One head's attention for some queries of one sequence. Positions index the masks.
+struct Attention {
+  Rows queries, keys, values, out;  // `values` must be readable up to kPadding floats past a head
+  size_t query_count, key_count, head_size, head;
+  const int32_t *query_positions, *key_positions;
+  float scale;
+  const Mask* masks;
+  size_t mask_count;
+  // For each query, the most that the masks add to the score of a key that was left out; null if none was.
+  const float* dropped_offsets;
+  float dropped_key_norm;  // no key that was left out is longer than this
+  float* scratch;          // AttentionScratch() floats
+};
+inline constexpr size_t kQueryBlock = 32;  // a multiple of what any path takes at once
+constexpr size_t AttentionScratch(size_t key_count, size_t head_size) { return (key_count + head_size) * kQueryBlock; }
+
+struct Norm {
+  const float *scale, *shift;  // padded with zeros
+  size_t size;
+  float epsilon;
+};
+
+struct Kernels {
+  ProductKernels products[kPrecisionCount];
+  // Returns false if a key that was left out might have mattered, in which case the result is not to be used.
+  bool (*attend)(const Attention& attention);
+  void (*normalize)(const Norm& norm, const float* in, float* out);
+  void (*activate)(Activation activation, float* values, size_t count);
+
+  const ProductKernels& operator[](Precision precision) const { return products[static_cast<size_t>(precision)]; }
+};
+
+}  // namespace model_modifier

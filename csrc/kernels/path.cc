@@ -1,0 +1,31 @@
+// One kernel path. The build compiles this file once for each, with that path's instruction sets and MM_* switches.
+#include "kernels/attention-inl.h"
+#include "kernels/bfloat16-inl.h"
+#include "kernels/int8-inl.h"
+#if MM_AMX
+#include "kernels/amx-inl.h"
+#endif
+
+namespace model_modifier {
+namespace {
+
+using Fp32 = hwy::If<MM_WINOGRAD, Winograd, Float32>;
+
+constexpr ProductKernels kFloat32 = ProductsOf<Fp32, Float32>(MM_WINOGRAD ? "Winograd products" : "multiply-add");
+#if MM_AMX
+constexpr ProductKernels kBfloat16 = AmxProductsOf<AmxBfloat16>("tiles"), kInt8 = AmxProductsOf<AmxInt8>("tiles");
+#else
+#if MM_BFLOAT16_DOT
+constexpr ProductKernels kBfloat16 = ProductsOf<Bfloat16Dot>("dot products");
+#else
+constexpr ProductKernels kBfloat16 = ProductsOf<Widened<Fp32>, Float32>("widened to fp32");
+#endif
+constexpr ProductKernels kInt8 = ProductsOf<Int8>(MM_INT8_DOT ? "dot products" : "16-bit sums");
+#endif
+
+}  // namespace
+
+extern const Kernels MM_PATH;
+const Kernels MM_PATH = {{kFloat32, kBfloat16, kInt8}, Attend, Normalize, Activate};
+
+}  // namespace model_modifier

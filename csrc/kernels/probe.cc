@@ -1,0 +1,114 @@
+#include "kernels/probe.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "kernels/dense.h"
+#include "kernels/memory.h"
+
+namespace model_modifier {
+namespace {
+
+// Copies rows of `width` into `rows` rows of `new_width`, cut or padded with zeros.
+Array Reshaped(const Array& in, size_t width, size_t rows, size_t new_width) {
+  Array out(rows * new_width);
+  for (size_t r = 0; r < in.size() / width; ++r) {
+    std::copy_n(&in[r * width], std::min(width, new_width), &out[r * new_width]);
+  }
+  return out;
+}
+
+}  // namespace
+
+Array RandomArray(size_t size, unsigned seed) {
+  std::mt19937 random(seed);
+  Array values(size);
+  for (float& value : values) value = static_cast<float>(random() >> 8) * 0x1p-23f - 1;
+  return values;
+}
+
+Array RunDense(const Kernels& kernels, Precision precision, const Array& x, const Array& weights, const Array& bias) {
+  const size_t columns = bias.size(), depth = weights.size() / columns, rows = x.size() / depth;
+  StoredDense stored{precision, Padded(depth), Padded(columns), nullptr};
+  const Memory stored_bytes(stored.Bytes()), packed(Dense::PackedBytes(kernels, stored));
+  stored.data = stored_bytes.data();
+  StoreDense(Reshaped(weights, columns, stored.depth, stored.columns).data(),
+             Reshaped(bias, columns, 1, stored.columns).data(), {}, stored);
+  const Dense dense(kernels, stored, packed.data());
+
+  const Memory operand_bytes(dense.OperandBytes(rows));
+  const Operand operand = dense.OperandIn(operand_bytes.data(), rows);
+  const Array padded = Reshaped(x, depth, rows, stored.depth);
+  for (size_t r = 0; r < rows; ++r) dense.Encode(&padded[r * stored.depth], 0, stored.depth, operand, r);
+  Array out(rows * stored.columns);
+  if (rows) dense.Multiply(operand, 0, rows, 0, stored.columns, {out.data(), stored.columns}, false);
+  return Reshaped(out, stored.columns, rows, columns);
+}
+
+Array RunAttention(const Kernels& kernels, const Array& queries, const Array& keys, const Array& values,
+                   size_t head_size, float scale, const std::vector<Mask>& masks) {
+  const size_t query_count = queries.size() / head_size, key_count = keys.size() / head_size;
+  Array q = queries, k = keys, v = values, out(queries.size()), scratch(AttentionScratch(key_count, head_size));
+  v.resize(v.size() + kPadding);
+  std::vector<int32_t> positions(std::max(query_count, key_count));
+  std::iota(positions.begin(), positions.end(), 0);
+  const auto rows = [&](Array& array) { return Rows{array.data(), head_size}; };
+  kernels.attend({rows(q), rows(k), rows(v), rows(out), query_count, key_count, head_size, 0, positions.data(),
+                  positions.data(), scale, masks.data(), masks.size(), nullptr, 0, scratch.data()});
+  return out;
+}
+
+Array RunNorm(const Kernels& kernels, Array x, Array scale, Array shift, float epsilon) {
+  const size_t size = x.size();
+  for (Array* array : {&x, &scale, &shift}) array->resize(Padded(size));
+  kernels.normalize({scale.data(), shift.data(), size, epsilon}, x.data(), x.data());
+  x.resize(size);
+  return x;
+}
+
+Array RunActivation(const Kernels& kernels, Activation activation, Array x) {
+  const size_t size = x.size();
+  x.resize(Padded(size));
+  kernels.activate(activation, x.data(), x.size());
+  x.resize(size);
+  return x;
+}
+
+bool Agree(const Kernels& kernels, const Kernels& trusted) {
+  // Two blocks, the second one short; more rows and queries than any tile, and no multiple of one.
+  constexpr size_t kRows = 37, kDepth = 380, kColumns = 60, kHeadSize = 20;
+  const Array x = RandomArray(kRows * kDepth, 1), weights = RandomArray(kDepth * kColumns, 2);
+  const Array bias = RandomArray(kColumns, 3), heads = RandomArray(kRows * kHeadSize, 4);
+  const auto agree = [&](float tolerance, const auto& run) {
+    const Array got = run(kernels), expected = run(trusted);
+    return std::equal(got.begin(), got.end(), expected.begin(),
+                      [&](float a, float b) { return std::abs(a - b) <= tolerance; });
+  };
+  // The sums are about 7 in size. Paths differ in whether they round rows to bfloat16.
+  constexpr float kDenseTolerances[kPrecisionCount] = {1e-4f, 0.1f, 0.05f};
+  bool all = true;
+  for (size_t p = 0; p < kPrecisionCount; ++p) {
+    all &= agree(kDenseTolerances[p], [&](auto& k) { return RunDense(k, Precision(p), x, weights, bias); });
+  }
+  for (int a = 0; a <= static_cast<int>(Activation::kRelu); ++a) {
+    all &= agree(1e-5f, [&](auto& k) { return RunActivation(k, Activation(a), heads); });
+  }
+  const std::vector<Mask> masks = {{MaskKind::kAdd, 2, x.data(), 0, kRows, 1}, {MaskKind::kGate, 1, x.data(), 0, 0, 1}};
+  return all && agree(1e-5f, [&](auto& k) { return RunNorm(k, bias, bias, bias, 1e-5f); }) &&
+         agree(1e-5f, [&](auto& k) { return RunAttention(k, heads, heads, heads, kHeadSize, 0.3f, masks); });
+}
+
+double MeasurePeak(const Kernels& kernels, Precision precision) {
+  double best = 0;
+  for (int repeat = 0; repeat < 20; ++repeat) {
+    const auto start = std::chrono::steady_clock::now();
+    const double operations = kernels[precision].spin(10000);
+    best = std::max(best, operations / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best;
+}
+
+}  // namespace model_modifier

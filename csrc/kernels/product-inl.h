@@ -1,0 +1,231 @@
+// The one product loop. A format F supplies its element types, packing, encoding and multiply step:
+//
+//   Value, Weight     element types of an encoded row and of packed weights
+//   Sum               the vector type that products are summed in
+//   kRows, kVectors   the register tile
+//   kGroup            how many successive channels of a weight column share a lane
+//   kStep             how many channels one Step takes
+//   kScaled           whether blocks carry a scale and an offset
+//   PackBlock, Encode write a WeightBlock and a RowBlock
+//   Step              sums += rows · weights
+#pragma once
+
+#include "kernels/simd-inl.h"
+
+namespace model_modifier {
+namespace {
+
+// kBlock channels of one row. Its size is no multiple of 4 KiB, so the rows of a tile fall into different cache sets.
+template <class Value>
+struct alignas(64) RowBlock {
+  Value values[kBlock];
+  float scale, offset;
+};
+
+// Up to kBlock channels of a panel of columns. Packed weights are [blocks, panels] of these, cut to their depth.
+template <class Weight, class Offset, size_t kColumns>
+struct WeightBlock {
+  float scales[kColumns];
+  Offset offsets[kColumns];
+  Weight values[kBlock * kColumns];  // [depth / kGroup, kColumns, kGroup]
+
+  static constexpr size_t Bytes(size_t depth) { return (8 + depth * sizeof(Weight)) * kColumns; }
+};
+
+// What formats have in common, and may override.
+template <class ValueType, class WeightType, class SumType, size_t kTileRows, size_t kTileVectors>
+struct Format {
+  using Value = ValueType;
+  using Weight = WeightType;
+  using Sum = SumType;
+  static constexpr size_t kRows = kTileRows, kVectors = kTileVectors, kColumns = kVectors * kLanes;
+  static constexpr size_t kGroup = 4 / sizeof(Weight);
+  static constexpr bool kScaled = false, kOwnTile = false;
+  using Row = RowBlock<Value>;
+  using Block = WeightBlock<Weight, hn::TFromV<Sum>, kColumns>;
+  using Packed = Block;  // what lies in memory; Stage turns it into a Block
+
+  static HWY_INLINE const Block& Stage(const Packed& packed, size_t, Block&) { return packed; }
+  static HWY_INLINE Sum Start(const Row&, const Block&, size_t) { return hn::Zero(hn::DFromV<Sum>()); }
+};
+
+// Copies a block of a matrix into a panel, kGroup channels to a lane.
+template <size_t kGroup, size_t kColumns, class Weight>
+void Interleave(const Matrix& matrix, size_t first_channel, size_t depth, size_t first_column, Weight* out) {
+  const Weight* in = static_cast<const Weight*>(matrix.values) + first_channel * matrix.columns + first_column;
+  for (size_t k = 0; k < depth; k += kGroup, in += kGroup * matrix.columns, out += kGroup * kColumns) {
+    for (size_t column = 0; column < kColumns; ++column) {
+      UNROLL
+      for (size_t g = 0; g < kGroup; ++g) out[column * kGroup + g] = in[g * matrix.columns + column];
+    }
+  }
+}
+
+template <class F>
+constexpr size_t PackedOffset(size_t depth, size_t columns, size_t channel, size_t column) {
+  return channel / kBlock * (columns / F::kColumns) * F::Packed::Bytes(kBlock) +
+         column / F::kColumns * F::Packed::Bytes(BlockSize(depth, channel));
+}
+
+template <class F>
+size_t PackedBytes(size_t depth, size_t columns) {
+  return PackedOffset<F>(depth, columns, (depth - 1) / kBlock * kBlock, columns);
+}
+
+template <class F>
+void Pack(const Matrix& matrix, std::byte* packed) {
+  for (size_t channel = 0; channel < matrix.depth; channel += kBlock) {
+    for (size_t column = 0; column < matrix.columns; column += F::kColumns) {
+      std::byte* block = packed + PackedOffset<F>(matrix.depth, matrix.columns, channel, column);
+      F::PackBlock(matrix, channel, BlockSize(matrix.depth, channel), column, *As<typename F::Packed>(block));
+    }
+  }
+}
+
+// Walks through the next block of weights while the tiles of this one are computed.
+struct Prefetcher {
+  uintptr_t next, stride;
+  HWY_INLINE void Advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    next += stride;
+  }
+};
+
+// Where a tile's sums go: out = (out or 0) + (bias or 0) + sums, once they are scaled.
+struct Target {
+  Rows out;
+  const float* bias;
+  bool accumulate;
+
+  template <class F>
+  HWY_INLINE void Add(const typename F::Row& row, const typename F::Block& block, size_t r, size_t v,
+                      typename F::Sum sum) const {
+    float* to = out[r] + v * kLanes;
+    Floats total = accumulate ? Load(to) : hn::Zero(df);
+    if (bias) total = hn::Add(total, Load(bias + v * kLanes));
+    if constexpr (F::kScaled) {
+      total = hn::MulAdd(hn::Mul(ToFloats(sum), Load(block.scales + v * kLanes)), Splat(row.scale), total);
+    } else {
+      total = hn::Add(total, sum);
+    }
+    Store(total, to);
+  }
+
+  static HWY_INLINE Floats ToFloats(Floats v) { return v; }
+  static HWY_INLINE Floats ToFloats(Ints v) { return hn::ConvertTo(df, v); }
+};
+
+template <class F, size_t R>
+HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Block& block, size_t depth,
+                             const Target& target, Prefetcher& prefetcher) {
+  typename F::Sum sums[R][F::kVectors];
+  UNROLL
+  for (size_t r = 0; r < R; ++r) {
+    __builtin_prefetch(target.out[r], 1);
+    UNROLL
+    for (size_t v = 0; v < F::kVectors; ++v) sums[r][v] = F::Start(rows[r], block, v);
+  }
+  for (size_t k = 0; k < depth; k += F::kStep) {
+    prefetcher.Advance();
+    F::Step(rows, k, block.values + k * F::kColumns, sums);
+  }
+  UNROLL
+  for (size_t r = 0; r < R; ++r) {
+    UNROLL
+    for (size_t v = 0; v < F::kVectors; ++v) target.Add<F>(rows[r], block, r, v, sums[r][v]);
+  }
+}
+
+// One block of weights, which stays in L1, against all the rows.
+template <class F>
+HWY_NOINLINE void MultiplyBlock(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,
+                                Target target, Prefetcher prefetcher) {
+  for (size_t r = 0; r < count; r += F::kRows, target.out = target.out.From(F::kRows, 0)) {
+    const size_t tile_rows = HWY_MIN(F::kRows, count - r);
+    if constexpr (F::kOwnTile) {
+      F::Tile(rows + r, tile_rows, block, depth, target, prefetcher);
+    } else {
+      WithCount<F::kRows>(tile_rows, [&](auto n) __attribute__((always_inline)) {
+        RegisterTile<F, n.value>(rows + r, block, depth, target, prefetcher);
+      });
+    }
+  }
+}
+
+template <class F>
+void Multiply(const Product& p) {
+  alignas(64) typename F::Block staged;
+  const auto weights = [&](size_t channel, size_t column) {
+    return p.weights + PackedOffset<F>(p.depth, p.all_columns, channel, p.first_column + column);
+  };
+  for (size_t channel = 0; channel < p.depth; channel += kBlock) {
+    const auto* rows = As<typename F::Row>(p.input.At(channel / kBlock, p.first_row));
+    const size_t depth = BlockSize(p.depth, channel), steps = DivideUp(p.rows, F::kRows) * (depth / F::kStep);
+    const size_t stride = HWY_MIN(size_t{64}, DivideUp(F::Packed::Bytes(depth), steps));
+    for (size_t column = 0; column < p.columns; column += F::kColumns) {
+      // After the last block comes, most likely, the same thread's product with the columns to the right.
+      const std::byte* next = column + F::kColumns < p.columns ? weights(channel, column + F::kColumns)
+                              : channel + kBlock < p.depth     ? weights(channel + kBlock, 0)
+                                                               : weights(0, p.columns);
+      const float* bias = channel == 0 ? p.bias + p.first_column + column : nullptr;
+      MultiplyBlock<F>(rows, p.rows, F::Stage(*As<typename F::Packed>(weights(channel, column)), depth, staged), depth,
+                       {p.out.From(0, column), bias, p.accumulate || channel > 0},
+                       {reinterpret_cast<uintptr_t>(next), stride});
+    }
+  }
+}
+
+// Repeats one step on operands in L1: the rate that no product in this format can pass.
+template <class F>
+double Spin(size_t repeats) {
+  static typename F::Row rows[F::kRows];
+  alignas(64) static typename F::Block block;
+  float out[F::kRows * F::kColumns];
+  for (size_t i = 0; i < repeats; ++i) {
+    asm volatile("" : : "r"(rows), "r"(&block), "r"(out) : "memory");
+    MultiplyBlock<F>(rows, F::kRows, block, kBlock, {{out, F::kColumns}, nullptr, false},
+                     {reinterpret_cast<uintptr_t>(&block), 0});
+  }
+  return 2.0 * static_cast<double>(repeats * F::kRows * F::kColumns * kBlock);
+}
+
+// `Plain` is the format whose rate counts as the CPU's multiply-add peak.
+template <class F, class Plain = F>
+constexpr ProductKernels ProductsOf(const char* instructions) {
+  static_assert(kPadding % F::kColumns == 0 && kPadding % F::kStep == 0 && F::kRows <= kOperandSlack);
+  return {instructions,
+          F::kRows,
+          sizeof(typename F::Row),
+          PackedBytes<F>,
+          Pack<F>,
+          [](const float* values, size_t count, const float* centres, const float* factors, std::byte* out) {
+            F::Encode(values, count, centres, factors, *As<typename F::Row>(out));
+          },
+          Multiply<F>,
+          Spin<Plain>};
+}
+
+// sums[r][v] = multiply_add(row(r), weights[v], sums[r][v]) over a register tile.
+template <size_t R, size_t V, class Sum, class Row, class Weight, class MultiplyAdd>
+HWY_INLINE void OuterProduct(Sum (&sums)[R][V], const Row& row, const Weight& weight, const MultiplyAdd& multiply_add) {
+  decltype(weight(0)) weights[V];
+  UNROLL
+  for (size_t v = 0; v < V; ++v) weights[v] = Pinned(weight(v));
+  UNROLL
+  for (size_t r = 0; r < R; ++r) {
+    const auto x = row(r);
+    UNROLL
+    for (size_t v = 0; v < V; ++v) sums[r][v] = Pinned(multiply_add(x, weights[v], sums[r][v]));
+  }
+}
+
+// The same for formats whose lanes each hold a group of channels.
+template <size_t R, size_t V, class Sum, class Row, class Weight, class Dot>
+HWY_INLINE void GroupProduct(Sum (&sums)[R][V], const Row* rows, size_t k, const Weight* weights, const Dot& dot) {
+  OuterProduct(
+      sums, [&](size_t r) { return SplatWord(reinterpret_cast<const std::byte*>(rows[r].values + k)); },
+      [&](size_t v) { return hn::LoadU(di, reinterpret_cast<const int32_t*>(weights) + v * kLanes); }, dot);
+}
+
+}  // namespace
+}  // namespace model_modifier

@@ -1,0 +1,116 @@
+// With c the channel means, F a diagonal of signed factors and H a Hadamard matrix,
+//
+//   x·W + b = ((x - c)·F·H) · (H⁻¹·F⁻¹·W) + (c·W + b).
+//
+// int8 rounds the two bracketed factors; the last term stays exact. int8-inl.h computes the first at run time.
+#include "kernels/quantize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+namespace model_modifier {
+namespace {
+
+// Raises each size to at least `share` of their root mean square, or to 1 if all are 0.
+void RaiseSmallest(std::vector<float>& sizes, float share) {
+  const double squares = std::inner_product(sizes.begin(), sizes.end(), sizes.begin(), 0.0);
+  const float floor = squares > 0 ? share * static_cast<float>(std::sqrt(squares / sizes.size())) : 1;
+  for (float& size : sizes) size = std::max(size, floor);
+}
+
+// After the rotation, both rounding errors grow with ‖(x - c)·F‖·‖F⁻¹·W‖, which is least when each factor squared is
+// its channel's weight norm over its deviation. Channels that look tiny are not trusted to stay so. The random signs
+// keep an input of one sign from piling up in the first rotated channel.
+void Balance(Rows weights, ChannelHints hints, const StoredDense& stored) {
+  std::vector<float> norms(stored.depth), deviations(stored.depth, 1);
+  for (size_t k = 0; k < stored.depth; ++k) {
+    float squares[kPadding] = {};
+    for (size_t first = 0; first < stored.columns; first += kPadding) {
+      for (size_t c = 0; c < kPadding; ++c) squares[c] += weights[k][first + c] * weights[k][first + c];
+    }
+    norms[k] = std::sqrt(std::accumulate(squares, squares + kPadding, 0.0f));
+  }
+  if (hints.deviations) std::copy_n(hints.deviations, stored.depth, deviations.begin());
+  RaiseSmallest(norms, 0.01f);
+  RaiseSmallest(deviations, 0.5f);
+  std::mt19937 signs;
+  float* bias = stored.bias();
+  for (size_t k = 0; k < stored.depth; ++k) {
+    const float centre = stored.centres()[k] = hints.means ? hints.means[k] : 0;
+    const float factor = stored.factors()[k] = std::sqrt(norms[k] / deviations[k]) * (signs() & 1 ? -1 : 1);
+    const float inverse = 1 / (factor * RotationSize(BlockSize(stored.depth, k / kBlock * kBlock)));
+    for (size_t c = 0; c < stored.columns; ++c) {
+      bias[c] += centre * weights[k][c];
+      weights[k][c] *= inverse;
+    }
+  }
+}
+
+using Strip = float[kBlock][kPadding];
+
+void Rotate(Strip& strip, size_t depth) {
+  for (size_t distance = 1; distance < RotationSize(depth); distance *= 2) {
+    for (size_t k = 0; k < depth; ++k) {
+      if (k & distance) continue;
+      float* __restrict first = strip[k], * __restrict second = strip[k + distance];
+      for (size_t c = 0; c < kPadding; ++c) {
+        const float sum = first[c] + second[c];
+        second[c] = first[c] - second[c];
+        first[c] = sum;
+      }
+    }
+  }
+}
+
+// The smallest scale for each column that keeps every weight within ±127 and every quad within kQuadLimit.
+void FindScales(const Strip& strip, size_t depth, float* scales) {
+  constexpr float kRoom = kQuadLimit - 2;  // rounding adds up to a half to each of four
+  float least[kPadding] = {};
+  for (size_t k = 0; k < depth; k += k % 8 ? 6 : 2) {
+    for (size_t c = 0; c < kPadding; ++c) {
+      const float w0 = strip[k][c], w1 = strip[k + 1][c], w2 = strip[k + 4][c], w3 = strip[k + 5][c];
+      const float a0 = std::abs(w0), a1 = std::abs(w1), a2 = std::abs(w2), a3 = std::abs(w3);
+      const float larger_part = (a0 + a1 + a2 + a3 + std::abs(w0 + w1 + w2 + w3)) / 2;
+      const float largest = std::max(std::max(a0, a1), std::max(a2, a3));
+      least[c] = std::max(std::max(larger_part * (1 / kRoom), largest * (1.0f / 127)), least[c]);
+    }
+  }
+  std::copy_n(least, kPadding, scales);
+}
+
+void Round(const Strip& strip, size_t depth, const float* scales, int8_t* out, size_t stride) {
+  float inverses[kPadding];
+  for (size_t c = 0; c < kPadding; ++c) inverses[c] = scales[c] > 1e-30f ? 1 / scales[c] : 0;
+  for (size_t k = 0; k < depth; ++k) {
+    for (size_t c = 0; c < kPadding; ++c) {
+      // Adding 1.5·2²³ rounds to an integer and leaves it in the lowest byte.
+      const float shifted = strip[k][c] * inverses[c] + 0x1.8p23f;
+      int32_t bits;
+      __builtin_memcpy(&bits, &shifted, sizeof bits);
+      out[k * stride + c] = static_cast<int8_t>(bits);
+    }
+  }
+}
+
+}  // namespace
+
+void Quantize(float* values, ChannelHints hints, const StoredDense& stored) {
+  const Rows weights{values, stored.columns};
+  Balance(weights, hints, stored);
+  Strip strip;
+  for (size_t channel = 0; channel < stored.depth; channel += kBlock) {
+    const size_t depth = BlockSize(stored.depth, channel);
+    for (size_t column = 0; column < stored.columns; column += kPadding) {
+      for (size_t k = 0; k < depth; ++k) std::copy_n(weights[channel + k] + column, kPadding, strip[k]);
+      float* scales = stored.scales() + channel / kBlock * stored.columns + column;
+      Rotate(strip, depth);
+      FindScales(strip, depth, scales);
+      Round(strip, depth, scales, static_cast<int8_t*>(stored.values()) + channel * stored.columns + column,
+            stored.columns);
+    }
+  }
+}
+
+}  // namespace model_modifier

@@ -1,0 +1,75 @@
+// Highway, fixed to the instruction set that this object file is compiled for.
+//
+// The *-inl.h files are compiled once for each path. All they define has internal linkage, and they call nothing inline
+// from the standard library: the linker could otherwise hand an AVX-512 copy of a function to a CPU without it.
+#pragma once
+
+#include <hwy/highway.h>
+
+#include "kernels/kernels.h"
+
+// The switches that a path may set.
+#ifndef MM_WINOGRAD
+#define MM_WINOGRAD 0
+#endif
+#ifndef MM_INT8_DOT
+#define MM_INT8_DOT 0
+#endif
+
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace model_modifier {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::Vec<hn::ScalableTag<float>>;
+using Ints = hn::Vec<hn::ScalableTag<int32_t>>;
+constexpr hn::ScalableTag<float> df;
+constexpr hn::ScalableTag<int32_t> di;
+constexpr size_t kLanes = hn::MaxLanes(df);
+constexpr bool kHas32Registers = HWY_ARCH_ARM_A64 || kLanes == 16;
+
+template <size_t N>
+struct Count {
+  static constexpr size_t value = N;
+};
+
+// Calls `function` with `count`, from 1 to kMost, as a compile-time constant.
+template <size_t kMost, class Function>
+HWY_INLINE void WithCount(size_t count, const Function& function) {
+  if (count == kMost) return function(Count<kMost>());
+  if constexpr (kMost > 1) WithCount<kMost - 1>(count, function);
+}
+
+// Holds a vector in a register at this point. GCC otherwise reloads operands at each use, or reorders an unrolled tile
+// until it spills.
+template <class V>
+HWY_INLINE V Pinned(V v) {
+#if HWY_ARCH_X86
+  asm volatile("" : "+v"(v.raw));
+#endif
+  return v;
+}
+
+template <class T>
+HWY_INLINE const T* As(const std::byte* bytes) {
+  return reinterpret_cast<const T*>(bytes);
+}
+template <class T>
+HWY_INLINE T* As(std::byte* bytes) {
+  return reinterpret_cast<T*>(bytes);
+}
+
+HWY_INLINE Floats Splat(float value) { return hn::Set(df, value); }
+HWY_INLINE Floats Load(const float* from) { return hn::LoadU(df, from); }
+HWY_INLINE void Store(Floats v, float* to) { hn::StoreU(v, df, to); }
+
+// Four bytes, whatever they hold, in every lane.
+HWY_INLINE Ints SplatWord(const std::byte* from) {
+  int32_t word;
+  __builtin_memcpy(&word, from, sizeof word);
+  return hn::Set(di, word);
+}
+
+}  // namespace
+}  // namespace model_modifier

@@ -1,0 +1,131 @@
+#include <cmath>
+
+#include "tests/harness.h"
+#include "tests/reference.h"
+
+namespace model_modifier {
+namespace {
+
+using reference::Widen;
+constexpr Precision kPrecisions[] = {Precision::kFloat32, Precision::kBfloat16, Precision::kInt8};
+
+Array Scaled(Array values, float factor, float offset = 0) {
+  for (float& value : values) value = value * factor + offset;
+  return values;
+}
+
+// The largest error of a product, as a share of its terms' root sum of squares: five deviations of the rounding.
+double Tolerance(Precision precision) {
+  return precision == Precision::kFloat32 ? 3e-6 : precision == Precision::kBfloat16 ? 0.015 : 0.07;
+}
+
+TEST(DenseMatchesAtSizesThatFillNoTile) {
+  const size_t shapes[][3] = {{1, 1, 1},     {2, 7, 3},     {3, 65, 17},  {5, 130, 65},
+                              {13, 257, 33}, {35, 600, 70}, {47, 31, 129}};
+  for (const Precision precision : kPrecisions) {
+    for (const auto [rows, depth, columns] : shapes) {
+      const Array x = RandomArray(rows * depth, 1), w = RandomArray(depth * columns, 2), bias = RandomArray(columns, 3);
+      ExpectNear(RunDense(path.kernels, precision, x, w, bias), reference::Dense(Widen(x), w, bias),
+                 Tolerance(precision) * std::sqrt(depth) / 3, NameOf(precision) + (" " + std::to_string(depth)));
+    }
+  }
+}
+
+TEST(DenseKeepsItsAccuracyAtAnyMagnitudeAndWithOneSignedInputs) {
+  for (const Precision precision : kPrecisions) {
+    for (const auto& [x_size, w_size] : {std::pair{1e12f, 1e-12f}, {1e-12f, 1e12f}, {1e8f, 1e8f}, {1e-8f, 1e-8f}}) {
+      const Array x = Scaled(RandomArray(3 * 512, 1), x_size / 2, x_size / 2), bias(20);
+      const Array w = Scaled(RandomArray(512 * 20, 2), w_size);
+      ExpectNear(RunDense(path.kernels, precision, x, w, bias), reference::Dense(Widen(x), w, bias),
+                 Tolerance(precision) * std::sqrt(512) / 3 * x_size * w_size, NameOf(precision));
+    }
+  }
+}
+
+// The rotation turns a single channel into a block of equal magnitudes, which is the worst case for 16-bit sums.
+TEST(Int8DoesNotSaturateWhenEveryProductIsAtItsLimit) {
+  Array identity(256 * 256);
+  for (size_t i = 0; i < 256; ++i) identity[i * 257] = 1;
+  for (const float sign : {1.0f, -1.0f}) {
+    const Array x = Scaled(identity, 1000 * sign);
+    ExpectNear(RunDense(path.kernels, Precision::kInt8, x, identity, Array(256)), Widen(x), 1000 * 0.01, "identity");
+  }
+}
+
+TEST(RowsOfZerosGiveTheBias) {
+  const Array bias = RandomArray(9, 1);
+  for (const Precision precision : kPrecisions) {
+    ExpectNear(RunDense(path.kernels, precision, Array(70), RandomArray(70 * 9, 2), bias), Widen(bias), 0, "zero row");
+    ExpectNear(RunDense(path.kernels, precision, RandomArray(70, 3), Array(70 * 9), bias), Widen(bias), 0,
+               "zero weights");
+  }
+}
+
+TEST(ARowsResultDependsOnThatRowAlone) {
+  constexpr size_t kRows = 37, kDepth = 300, kColumns = 10;
+  const Array w = RandomArray(kDepth * kColumns, 2), bias = RandomArray(kColumns, 3);
+  Array x = RandomArray(kRows * kDepth, 1);
+  x[5] = std::nanf(""), x[kDepth + 290] = INFINITY;
+  for (const Precision precision : kPrecisions) {
+    const Array all = RunDense(path.kernels, precision, x, w, bias);
+    Expect(std::isnan(all[0]) && !std::isfinite(all[kColumns]), "NaN and infinity must show in their rows");
+    for (const size_t row : {2, 17, 36}) {
+      const Array alone = RunDense(path.kernels, precision, {&x[row * kDepth], &x[row * kDepth] + kDepth}, w, bias);
+      Expect(std::equal(alone.begin(), alone.end(), &all[row * kColumns]), NameOf(precision));
+    }
+  }
+}
+
+TEST(ActivationsMatch) {
+  for (int a = 0; a <= static_cast<int>(Activation::kRelu); ++a) {
+    for (const float range : {1.0f, 8.0f, 1e3f, 1e15f}) {
+      const Array x = Scaled(RandomArray(1001, 1), range);
+      ExpectNear(RunActivation(path.kernels, Activation(a), x), reference::Activate(Activation(a), Widen(x)),
+                 3e-7 * range, "activation " + std::to_string(a));
+    }
+    Expect(std::isnan(RunActivation(path.kernels, Activation(a), {-std::nanf("")})[0]), "NaN must stay NaN");
+  }
+}
+
+TEST(NormMatchesWhateverTheMean) {
+  for (const size_t size : {1, 5, 63, 64, 100, 771}) {
+    for (const float mean : {0.0f, 100.0f}) {
+      const Array x = Scaled(RandomArray(size, 1), 1, mean), scale = RandomArray(size, 2), shift = RandomArray(size, 3);
+      ExpectNear(RunNorm(path.kernels, x, scale, shift, 1e-5f), reference::Normalize(Widen(x), scale, shift, 1e-5f),
+                 1e-6 + 3e-7 * mean, "size " + std::to_string(size));
+    }
+  }
+}
+
+TEST(AttentionMatchesWithEveryKindOfMask) {
+  const size_t shapes[][3] = {{1, 1, 1}, {3, 5, 7}, {17, 13, 33}, {35, 41, 64}};
+  for (const auto [queries, keys, size] : shapes) {
+    const Array q = RandomArray(queries * size, 1), k = RandomArray(keys * size, 2), v = RandomArray(keys * size, 3);
+    Array m = RandomArray(queries * keys, 4);
+    for (size_t i = 1; i < m.size(); i += 3) m[i] = 0;
+    const auto mask = [&](MaskKind kind, float value, bool by_query) {
+      return Mask{kind, value, m.data(), 0, by_query ? keys : 0, 1};
+    };
+    for (const std::vector<Mask>& masks : std::vector<std::vector<Mask>>{
+             {},
+             {mask(MaskKind::kAdd, 3, true), mask(MaskKind::kAdd, -2, false)},
+             {mask(MaskKind::kSelect, -1e9f, true), mask(MaskKind::kGate, 1, true)},
+             {mask(MaskKind::kMultiply, 2, false), mask(MaskKind::kSelect, -INFINITY, false)}}) {
+      ExpectNear(RunAttention(path.kernels, q, k, v, size, 0.4f, masks),
+                 reference::Attend(Widen(q), Widen(k), Widen(v), 1, size, 0.4f, masks), 2e-6, std::to_string(keys));
+    }
+  }
+}
+
+TEST(APathThatFailsItsSelfTestIsPassedOver) {
+  Kernels broken = path.kernels;
+  broken.activate = [](Activation, float*, size_t) {};
+  const std::vector<Path> paths = {AllPaths().front(),
+                                   {"good", "good", path.kernels, true, true},
+                                   {"deliberately broken", "broken", broken, true, true}};
+  Expect(ChoosePath(paths, "").name == "good", "the next path down must run");
+  Expect(&ChoosePath(paths, "baseline") == &paths.front(), "the cap must hold");
+}
+
+}  // namespace
+}  // namespace model_modifier

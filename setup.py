@@ -1,0 +1,57 @@
+"""Builds the op with CMake and the pattern and recipe protos with protoc."""
+
+import importlib.metadata
+import importlib.util
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import cmake
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+# The op uses TensorFlow's C++ API, so a build serves only the minor version that it was compiled against.
+TENSORFLOW = ".".join(importlib.metadata.version("tensorflow").split(".")[:2])
+
+
+class BuildOp(build_ext):
+    """Writes everything that is generated into the package: beside the sources, if the install is editable."""
+
+    def run(self) -> None:
+        package_root = ROOT if self.inplace or self.editable_mode else Path(self.build_lib).resolve()
+        package = package_root / "model_modifier"
+        package.mkdir(parents=True, exist_ok=True)
+        runpy.run_path(str(ROOT / "proto" / "compile_protos.py"))["compile_protos"](package_root)
+        for library in self.build_libraries():
+            # A new file, so that a running process keeps the library that it has mapped.
+            Path(shutil.copy(library, package / f"{library.name}.partial")).replace(package / library.name)
+        (package / "tensorflow_version.txt").write_text(TENSORFLOW)
+
+    def build_libraries(self) -> list[Path]:
+        tensorflow = importlib.util.find_spec("tensorflow")
+        assert tensorflow and tensorflow.origin
+        folder = Path(os.environ.get("MODEL_MODIFIER_BUILD_DIR") or self.build_temp).resolve()
+        settings = {
+            "CMAKE_MAKE_PROGRAM": Path(ninja.BIN_DIR) / "ninja",
+            "TF_ROOT": Path(tensorflow.origin).parent,
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+        }
+        command = Path(cmake.CMAKE_BIN_DIR) / "cmake"
+        options = [f"-D{name}={value}" for name, value in settings.items()] + os.environ.get("CMAKE_ARGS", "").split()
+        subprocess.run([command, "-S", ROOT, "-B", folder, "-G", "Ninja", *options], check=True)
+        subprocess.run([command, "--build", folder, "--target", "_native"], check=True)
+        return sorted(folder.glob("*.so"))
+
+
+setup(
+    ext_modules=[Extension("model_modifier._native", sources=[])],
+    cmdclass={"build_ext": BuildOp},
+    install_requires=[f"tensorflow=={TENSORFLOW}.*", "protobuf", "numpy", "tokenizers", "tqdm"],
+)
