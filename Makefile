@@ -29,13 +29,17 @@ $(VENV)/built: $(VENV)/tools setup.py CMakeLists.txt $(wildcard proto/*.* csrc/*
 	@touch $@
 
 $(VENV)/dev: $(VENV)/built
-	$(PIP_INSTALL) --no-build-isolation --editable '.[hub,mlperf,dev]'
+	$(PIP_INSTALL) --no-build-isolation --editable '.[hub,bench,mlperf,spark,dev]'
+	@touch $@
+
+$(VENV)/bench: $(VENV)/built
+	$(PIP_INSTALL) --no-build-isolation --editable '.[bench]'
 	@touch $@
 
 demo: build
 	$(BIN)/python examples/sentiment.py
 
-bench: build
+bench: $(VENV)/bench
 	$(BIN)/python -m benchmarks.run --mrpc $(MRPC) $(ARGS)
 
 lint: $(VENV)/dev

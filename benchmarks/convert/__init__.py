@@ -1,0 +1,1 @@
+"""One module a peer, each with `convert(conversion: Conversion) -> None`."""

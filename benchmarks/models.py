@@ -1,0 +1,117 @@
+"""The models that can be timed, and their files for each engine, which are made once and kept in the cache."""
+
+import hashlib
+import json
+import pickle
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import model_modifier
+from benchmarks import environment
+from benchmarks.engines import FUSED, Contestant
+from benchmarks.protocol import Batch, Conversion, Head, Precision
+from model_modifier import hub
+from model_modifier.cache import cache_folder
+from model_modifier.model import entry_points, read_model
+from model_modifier.replace import replace
+
+
+@dataclass(frozen=True)
+class Model:
+    source: str
+    head: Head
+    exported_head: str | None = None
+    """The head to ask the exporter for, where it is not the checkpoint's own."""
+
+    def export(self, frozen: bool = False) -> Path:
+        pooling = "mean" if self.head == "mean" else None
+        return hub.export(self.source, variant=hub.Variant(self.exported_head, pooling, frozen)).resolve()
+
+
+MODELS = {
+    "bert-base": Model("google-bert/bert-base-uncased", "classifier", "classification"),
+    "distilbert": Model("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classifier"),
+    "minilm": Model("sentence-transformers/all-MiniLM-L6-v2", "mean"),
+    "roberta": Model("FacebookAI/roberta-base", "classifier", "classification"),
+    "bert-large": Model("google-bert/bert-large-uncased-whole-word-masking-finetuned-squad", "answers"),
+    "bert-ner": Model("dslim/bert-base-NER", "tokens"),
+}
+
+
+class ModelFiles:
+    def __init__(self, model: Model, frozen: bool = False, skip_padding: bool = False) -> None:
+        self.model = model
+        self.skip_padding = skip_padding
+        self.export = model.export()
+        self.stock = model.export(frozen=True) if frozen else self.export
+        self.config = json.loads((self.export / "config.json").read_bytes())
+        self.folder = cache_folder().resolve() / "benchmark" / self.export.name
+        self._graph = read_model(self.export).graphs[0]
+        self.signature = entry_points(self._graph)[0]
+
+    def for_contestant(self, contestant: Contestant, samples: list[Batch]) -> Path:
+        if contestant.engine == FUSED:
+            return self._fused(contestant.precision)
+        if contestant.engine.is_peer:
+            # The peers make bfloat16 from their fp32 files when they load them.
+            precision: Precision = "int8" if contestant.precision == "int8" else "fp32"
+            return self._converted(contestant.engine.runtime, precision, samples)
+        return self.stock
+
+    def _fused(self, precision: Precision) -> Path:
+        is_frozen = self.stock.is_file()
+        name = f"fused-{precision}{'-frozen' * is_frozen}{'-skip-padding' * self.skip_padding}"
+        model = "model.pb" if is_frozen else "model"
+
+        def fuse(folder: Path) -> None:
+            print(f"Fusing {self.stock.name} in {precision}", file=sys.stderr)
+            replace(
+                self.stock,
+                folder / model,
+                quantization=precision == "int8",
+                bfloat16=precision == "bfloat16",
+                skip_padding=self.skip_padding,
+            )
+
+        recipes = Path(model_modifier.__file__).with_name("bert")
+        return self.cached(name, [*recipes.rglob("*.py"), *recipes.rglob("*.textproto")], fuse) / model
+
+    def _converted(self, runtime: str, precision: Precision, samples: list[Batch]) -> Path:
+        def convert(folder: Path) -> None:
+            source, head = self.model.source, self.model.head
+            conversion = Conversion(runtime, precision, source, head, self._head_weights(), samples, folder)
+            title = f"Converting {source} to {runtime}-{precision}"
+            command: list[str | Path] = [environment.peers_python(), "-m", "benchmarks.convert"]
+            environment.run_step(title, command, pickle.dumps(conversion))
+
+        converter = [Path(__file__).with_name("convert") / f"{module}.py" for module in (runtime, "source")]
+        return self.cached(f"{runtime}-{precision}", [*converter, environment.REQUIREMENTS], convert)
+
+    def _head_weights(self) -> dict[str, np.ndarray]:
+        return {
+            variable.name: self._graph.checkpoint.value(variable)
+            for variable in self.signature.variables.values()
+            if "classifier/" in variable.name or "pooler/" in variable.name
+        }
+
+    def cached(self, name: str, makers: list[Path], make: Callable[[Path], None]) -> Path:
+        """The folder that `make` fills. It is made again when the export or one of the files `makers` has changed."""
+        sources = [self.export / hub.RECORD, *sorted(makers)]
+        digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:12]
+        folder = self.folder / f"{name}.{digest}"
+        if not folder.exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                staged = Path(scratch, name)
+                staged.mkdir()
+                make(staged)
+                for stale in self.folder.glob(f"{name}.*"):
+                    shutil.rmtree(stale)
+                staged.rename(folder)
+        return folder

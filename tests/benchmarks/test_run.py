@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from benchmarks import models, run
+from model_modifier.errors import RefusalError
+from tests.evaluate.tiny import save_pretrained, sentences, write_mrpc
+
+
+@pytest.fixture(scope="module")
+def mrpc(tmp_path_factory):
+    pairs = list(zip(sentences(20, seed=1), sentences(20, seed=2), strict=True))
+    return write_mrpc(tmp_path_factory.mktemp("mrpc") / "dev.tsv", pairs, [0] * 20)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Puts a tiny classifier in the place of the default model, with a cache of its own."""
+    folder = tmp_path_factory.mktemp("benchmark")
+    save_pretrained(folder / "tiny", "classification")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MODEL_MODIFIER_CACHE", str(folder / "cache"))
+        patch.setitem(models.MODELS, "bert-base", models.Model(str(folder / "tiny"), "classifier"))
+        yield folder / "cache"
+
+
+def benchmark(mrpc, tmp_path, options):
+    run.main(["--mrpc", str(mrpc), "--json", str(tmp_path / "results.json"), "--threads", "1", *options.split()])
+    return json.loads((tmp_path / "results.json").read_text())
+
+
+def test_a_narrowed_run_times_and_checks_the_fused_model_without_installing_peers(tiny, mrpc, tmp_path, capsys):
+    options = "--engine fused --precision fp32 --workload mrpc-8x128 3x5 --repeats 2 --callers 2"
+    results = benchmark(mrpc, tmp_path, options)
+
+    assert [(each["batch_size"], each["length"]) for each in results["workloads"]] == [(8, 128), (3, 5)]
+    (row,) = results["rows"]
+    assert {name: len(seconds) for name, seconds in row["seconds"].items()} == {"mrpc-8x128": 2, "3x5": 2}
+    assert row["agreement"]["largest_difference"] < 2e-4
+    assert row["agreement"]["answers"] == 11
+    assert "share of the multiply-add peak" in capsys.readouterr().out
+    assert not (tiny / "benchmark-env").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--engine tensorflow --precision int8", "none of tensorflow runs in int8"),
+        ("--engine tensorflow --workload 1x513", "1x513 is too long: the model takes 512 tokens"),
+        ("--threads 100000", "too few for 100000 threads"),
+        ("--mrpc missing.tsv", "missing.tsv is not a file"),
+        ("--model minilm --sst2 dev.tsv", "--sst2 scores a classifier"),
+    ],
+)
+def test_an_impossible_run_is_refused(tiny, mrpc, tmp_path, options, message):
+    with pytest.raises(RefusalError, match=message):
+        benchmark(mrpc, tmp_path, options)
