@@ -18,6 +18,8 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 # The op uses TensorFlow's C++ API, so a build serves only the minor version that it was compiled against.
 TENSORFLOW = ".".join(importlib.metadata.version("tensorflow").split(".")[:2])
+# Generated code refuses a protobuf runtime that is older than its protoc.
+PROTOBUF = next(each for each in importlib.metadata.requires("grpcio-tools") if each.startswith("protobuf"))
 
 
 class BuildOp(build_ext):
@@ -53,5 +55,5 @@ class BuildOp(build_ext):
 setup(
     ext_modules=[Extension("model_modifier._native", sources=[])],
     cmdclass={"build_ext": BuildOp},
-    install_requires=[f"tensorflow=={TENSORFLOW}.*", "protobuf", "numpy", "tokenizers", "tqdm"],
+    install_requires=[f"tensorflow=={TENSORFLOW}.*", PROTOBUF, "numpy", "tokenizers", "tqdm"],
 )
