@@ -11,6 +11,7 @@ from typing import TypeVar
 from model_modifier import cli
 from model_modifier.errors import RefusalError
 from model_modifier.fused import calibration
+from model_modifier.fused.compact import compact
 from model_modifier.fused.description import Description
 from model_modifier.fused.expectations import Expectations
 from model_modifier.fused.validation import validate
@@ -29,6 +30,7 @@ class Changes:
     calibrate: bool | None = None
     quant_factors_path: Path | None = None
     """The file to record into while calibrating, and otherwise the file to build into the model."""
+    compact: bool = False
 
 
 def configure(
@@ -41,26 +43,31 @@ def configure(
     op_library: Path | None = None,
 ) -> list[Description]:
     """Changes the model, in place unless `output` is given, and describes each distinct BertOp in it."""
+    changes = changes or Changes()
     model = read_model(path)
     nodes = bert_ops(model)
     if not nodes:
         raise RefusalError(f"{path} holds no {OP}. Fuse it first: python -m model_modifier.replace {path} -o OUT")
     if output is not None:
         check_destination(model.path, output, force=force)
+    elif changes.compact:
+        raise RefusalError("A compact model drops the fp32 weights, so it is never written in place. Add -o OUT.")
     validate(nodes, op_library)
     (expected or Expectations()).check(model)
 
     before = [node.SerializeToString(deterministic=True) for node in nodes]
-    _change(model, changes or Changes())
+    _change(model, changes)
     changed = sum(node.SerializeToString(deterministic=True) != old for node, old in zip(nodes, before, strict=True))
     if changed:
         validate(nodes, op_library)
     log.info("Changed %d of %d %s nodes.", changed, len(nodes), OP)
+    if changes.compact:
+        model = compact(model)
     if output is not None:
         write_model(model, output, force=force)
     elif changed:
         write_in_place(model)
-    return list(dict.fromkeys(Description.of(node) for node in nodes))
+    return list(dict.fromkeys(Description.of(node) for node in bert_ops(model)))
 
 
 def _change(model: Model, changes: Changes) -> None:
@@ -88,6 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a fused SavedModel folder or .pb file")
     parser.add_argument(
         "-o", "--output", type=Path, metavar="OUT", help="write a folder or .pb file, and leave MODEL alone"
+    )
+    parser.add_argument(
+        "--compact", action="store_true", help="write OUT for serving only, as `replace --compact` does"
     )
     parser.add_argument("--force", action="store_true", help="replace the model at OUT")
     parser.add_argument(
@@ -143,9 +153,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("model_modifier").setLevel(arguments.log)
+    settings = _gather(Settings, arguments)
     descriptions = configure(
         arguments.model,
-        Changes(_gather(Settings, arguments), arguments.reset, arguments.calibrate, arguments.quant_factors_path),
+        Changes(settings, arguments.reset, arguments.calibrate, arguments.quant_factors_path, arguments.compact),
         output=arguments.output,
         force=arguments.force,
         expected=_gather(Expectations, arguments),

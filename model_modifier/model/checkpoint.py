@@ -1,6 +1,6 @@
 """The values of a model's variables, read without running its graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -104,3 +104,16 @@ class Checkpoint:
             raise RefusalError(
                 f"{self._folder} is damaged or incomplete ({error}). Copy the whole model folder, or export it again."
             ) from error
+
+
+def write_checkpoint(folder: Path, values: Mapping[str, np.ndarray]) -> None:
+    """Writes the `variables` of the SavedModel in `folder`."""
+    prefix = str(folder / "variables" / "variables")
+    try:
+        with tf.device("CPU:0"):
+            tensors = [tf.constant(value) for value in values.values()]
+            tf.raw_ops.SaveV2(
+                prefix=prefix, tensor_names=list(values), shape_and_slices=[""] * len(values), tensors=tensors
+            )
+    except tf.errors.OpError as error:
+        raise OSError(error.message) from error

@@ -30,3 +30,18 @@ def metadata_without_config(metadata_file: Path, graph: Graph) -> bytes | None:
     except (DecodeError, ValueError, TypeError) as error:
         raise RefusalError(f"{metadata_file} is damaged. Delete it, or export the model again.") from error
     return metadata.SerializeToString()
+
+
+def prevent_rebuilding(graph: Graph) -> None:
+    """For a graph file that will lie beside the original's metadata, and so beside its config.
+
+    A functional model gains a last layer that is no layer. Keras then says that the model "could not be initialized",
+    and other loaders ignore it.
+    """
+    if graph.objects is None:
+        return
+    root = graph.objects.nodes[0]
+    attributes = objects.children(root)
+    layers = [node_id for name, node_id in attributes.items() if name.startswith("layer-")]
+    if layers and "keras_api" in attributes and attributes["keras_api"] not in layers:
+        root.children.add(local_name=f"layer-{len(layers)}", node_id=attributes["keras_api"])

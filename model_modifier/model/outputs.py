@@ -1,8 +1,6 @@
 """Drops the outputs that a user does not need, so that nothing has to compute them."""
 
-from collections.abc import Collection, MutableSequence, Sequence
-from copy import copy
-from typing import Any
+from collections.abc import Collection
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
@@ -12,6 +10,7 @@ from model_modifier.errors import RefusalError
 from model_modifier.model import objects
 from model_modifier.model.edges import ancestors, node_of, port_of, tensors_of, unused_name
 from model_modifier.model.entry_points import loose_ends
+from model_modifier.model.pruning import keep_nodes, keep_positions
 from model_modifier.model.stored import Graph, Model
 
 
@@ -55,32 +54,22 @@ def _drop_from_function(graph: Graph, name: str, signature: SignatureDef, droppe
     for output in dropped:
         del graph.objects.concrete_functions[trace].output_signature.dict_value.fields[output]
         del function.ret[function.signature.output_arg[ports[output]].name]
-    _keep_positions(function.signature.output_arg, kept)
+    keep_positions(function.signature.output_arg, kept)
 
     call = graph.top_level()[node_of(signature.outputs[min(dropped)].name)]
-    _keep_positions(call.attr["Tout"].list.type, kept)
+    keep_positions(call.attr["Tout"].list.type, kept)
     if "_output_shapes" in call.attr:
-        _keep_positions(call.attr["_output_shapes"].list.shape, kept)
+        keep_positions(call.attr["_output_shapes"].list.shape, kept)
     for output in ports.keys() - dropped:
         signature.outputs[output].name = f"{call.name}:{kept.index(ports[output])}"
-
-
-def _keep_positions(repeated: MutableSequence[Any], positions: Sequence[int]) -> None:
-    kept = [copy(repeated[position]) for position in positions]
-    del repeated[:]
-    repeated.extend(kept)
 
 
 def _keep_tensors(model: Model, tensors: Collection[str]) -> None:
     (graph,) = model.graphs
     nodes = graph.top_level()
     _refuse_unknown(model, {tensor for tensor in tensors if node_of(tensor) not in nodes}, loose_ends(graph)[1])
-    needed = ancestors(nodes, tensors)
     # Placeholders stay, since callers go on feeding them.
-    for position in reversed(range(len(graph.graph_def.node))):
-        node = graph.graph_def.node[position]
-        if node.name not in needed and node.op != "Placeholder":
-            del graph.graph_def.node[position]
+    keep_nodes(graph, ancestors(nodes, [*tensors, *loose_ends(graph)[0]]))
     # A frozen graph's outputs are the results that nothing reads, so one that is also read needs such a node.
     ends = loose_ends(graph)[1]
     for tensor in tensors:

@@ -1,9 +1,10 @@
 """A model as it is stored: its protos, which are edited in place, and the files that they came from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -63,6 +64,8 @@ class Model:
     graph_file: Path
     proto: SavedModel | GraphDef
     graphs: tuple[Graph, ...]
+    new_checkpoint: Mapping[str, np.ndarray] | None = None
+    """What to write in place of the stored variables, by key."""
 
     @property
     def is_frozen(self) -> bool:

@@ -10,10 +10,11 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from model_modifier.errors import RefusalError
+from model_modifier.model.checkpoint import write_checkpoint
 from model_modifier.model.destination import check_destination, real_path
 from model_modifier.model.edges import node_of
 from model_modifier.model.entry_points import loose_ends
-from model_modifier.model.keras import metadata_without_config
+from model_modifier.model.keras import metadata_without_config, prevent_rebuilding
 from model_modifier.model.outputs import output_dtype
 from model_modifier.model.staging import staged
 from model_modifier.model.stored import (
@@ -31,8 +32,11 @@ def write_model(model: Model, out: str | os.PathLike[str], *, force: bool = Fals
     """Writes a SavedModel folder or, if `out` ends in .pb or .pbtxt, the graph file alone."""
     out = Path(out)
     check_destination(model.path, out, force=force)
+    if model.new_checkpoint is not None and names_a_graph_file(out):
+        raise RefusalError(f"{out} would be the graph alone, but this model has variables of its own. Name a folder.")
     with staged(out) as new:
         if names_a_graph_file(out):
+            prevent_rebuilding(model.graphs[0])
             _write_proto(model.proto, new, as_text=is_text(out))
         else:
             _write_folder(model, new)
@@ -62,7 +66,10 @@ def _write_folder(model: Model, folder: Path) -> None:
         left_out = {*GRAPH_FILES, FINGERPRINT_FILE, KERAS_FILE}
         entries = [entry for entry in source.iterdir() if entry.name not in left_out]
     else:
-        entries = [source / "variables", *source.glob("assets*")]
+        entries = [*source.glob("variables"), *source.glob("assets*")]
+    if model.new_checkpoint is not None:
+        write_checkpoint(folder, model.new_checkpoint)
+        entries = [entry for entry in entries if entry.name != "variables"]
     for entry in entries:
         _copy(entry, folder / entry.name, above={real_path(source)})
     if (source / KERAS_FILE).is_file() and (metadata := metadata_without_config(source / KERAS_FILE, model.graphs[0])):

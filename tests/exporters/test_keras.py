@@ -1,5 +1,7 @@
 """Encoders built from `MultiHeadAttention`, and fused models loaded through Keras."""
 
+import shutil
+
 import keras
 import numpy as np
 import pytest
@@ -99,3 +101,15 @@ def test_load_model_refuses_a_model_that_was_saved_without_traces(tmp_path):
     _, fused = export(encoder(tf_keras, depth=1), tmp_path, save_traces=False)
     with pytest.raises(ValueError, match=r"tf\.saved_model\.load"):
         tf_keras.models.load_model(fused)
+
+
+def test_load_model_refuses_a_graph_file_that_was_linked_in_place(traced, tmp_path):
+    model, original, _ = traced
+    linked = shutil.copytree(original, tmp_path / "linked")
+    replace(original, tmp_path / "fused.pb")
+    (linked / "saved_model.pb").unlink()
+    (linked / "saved_model.pb").symlink_to(tmp_path / "fused.pb")
+
+    assert_runs_the_op(tf.saved_model.load(linked), model)
+    with pytest.raises(ValueError, match="could not be initialized"):
+        tf_keras.models.load_model(linked)

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import tensorflow as tf
+from model_modifier.replace import replace
 
 from tests.spellings.encoder import Encoder
 from tests.spellings.saving import save_module
@@ -46,8 +47,6 @@ def lookup(lookup_export, tmp_path):
 def encoder_exports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
     original = save_module(Encoder(), folder)
-    from model_modifier.replace import replace
-
     replace(original, folder / "fused")
     return original, folder / "fused"
 
