@@ -1,0 +1,28 @@
+"""The built-in recipe, put together from the files in `recipes`."""
+
+from importlib import resources
+from typing import TypeVar
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from model_modifier.match.files import FORMAT_VERSION
+from model_modifier.match.pattern_pb2 import Pattern
+from model_modifier.match.recipe_pb2 import Recipe
+
+_PARTS = ("layer", "attention", "layer_norm", "activations", "dense")
+
+M = TypeVar("M", bound=Message)
+
+
+def bert_recipe() -> Recipe:
+    pattern = Pattern()
+    for part in _PARTS:
+        _merge(part, pattern)
+    return Recipe(format_version=FORMAT_VERSION, pattern=pattern, target=_merge("bert_op", NodeDef()))
+
+
+def _merge(name: str, message: M) -> M:
+    text = (resources.files(__package__) / "recipes" / f"{name}.textproto").read_text(encoding="utf-8")
+    return text_format.Merge(text, message)

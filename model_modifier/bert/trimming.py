@@ -1,0 +1,58 @@
+"""Tells each new BertOp which rows to compute."""
+
+from collections.abc import Sequence
+
+from model_modifier.bert.node import emit_mask
+from model_modifier.bert.rows import RowProof, Rows
+from model_modifier.graph.body import Body, Node, Tensor, in_order
+from model_modifier.graph.edit import anchors, remove
+from model_modifier.graph.emit import Emitter
+from model_modifier.graph.normal_form import NormalForm
+from model_modifier.model.edges import unused_name
+
+
+def trim_rows(body: Body, ops: Sequence[Node]) -> list[Rows | None]:
+    """Returns the rows that each op computes from now on, or None for all of them."""
+    form = NormalForm(body.behind(anchors(body)), _fetched(body))
+    emitter = Emitter(body, form, scope="fused/rows")
+    too_late = set(ops)
+    for node in form.nodes:
+        if not too_late.isdisjoint(node.predecessors()):
+            too_late.add(node)
+    proofs = [RowProof(form, op, too_late) for op in ops]
+    rows = [proof.rows() for proof in proofs]
+    if body.is_session and any(rows):
+        _hide_changed(body, form, [proof for proof, each in zip(proofs, rows, strict=True) if each])
+    for op, each in zip(ops, rows, strict=True):
+        if each:
+            start = 1 + op.attr("num_masks").i
+            op.inputs[start:start] = [emit_mask(emitter, mask, 2, is_negated=negated) for mask, negated in each.masks]
+            op.stored.attr["num_row_masks"].i = len(each.masks)
+            op.stored.attr["first_row_only"].b = each.first
+    body.nodes = in_order(body.nodes)
+    return rows
+
+
+def _fetched(body: Body) -> list[Tensor]:
+    """A node that must keep its name must keep all of its outputs too."""
+    if not body.is_session:
+        return list(body.outputs.values())
+    named = [*body.pinned, *(tensor.node for tensor in body.outputs.values())]
+    return [*body.outputs.values(), *(Tensor(node, port) for node in named for port in range(len(node.ports())))]
+
+
+def _hide_changed(body: Body, form: NormalForm, proofs: Sequence[RowProof]) -> None:
+    """A session can fetch any tensor by name, so one that now holds zeros loses its name, or goes."""
+
+    def is_changed(tensor: Tensor) -> bool:
+        return any(proof.is_changed(tensor) for proof in proofs)
+
+    changed = {tensor.node for tensor, _ in form.computed() if is_changed(tensor)}
+    named = {tensor.node for tensor in form.outputs}
+    changed |= {node for node in form.nodes if node.ports()[1:] and any(map(is_changed, node.inputs))} - named
+    analysed, taken = set(form.nodes), {node.name for node in body.nodes}
+    remove(body, {node for node in body.nodes if node not in analysed and not changed.isdisjoint(node.producers())})
+    for node in body.nodes:
+        if node in changed:
+            node.name = unused_name(f"{node.name}/some_rows", taken)
+            taken.add(node.name)

@@ -1,0 +1,184 @@
+"""The nodes of a function or a top-level graph, linked to each other so that they can be analysed and edited."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from tensorflow.core.framework import types_pb2
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.python.framework import op_def_registry
+
+from model_modifier.errors import RefusalError
+from model_modifier.model import Variable
+
+ARGUMENT = "_Arg"
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+SHAPE_READERS = frozenset({"Shape", "Size", "Rank", "OnesLike", "ZerosLike"})
+VARIABLE_READERS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
+_FED = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
+_CONTROL_FLOW = frozenset({"Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond"})
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    op: str
+    stored: NodeDef
+    """Holds the attributes. Its name and inputs may be those of another scope."""
+    inputs: list["Tensor"] = field(default_factory=list)
+    controls: list["Node"] = field(default_factory=list)
+    device: str = ""
+    constant: TensorProto | None = None
+    variable: Variable | None = None
+    is_fed: bool = False
+    """Whether callers supply its value, whatever it would compute."""
+    foreign_ports: list[str] | None = None
+    """For an op of another library, the names by which a function refers to its outputs."""
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({self.op})"
+
+    @property
+    def output(self) -> "Tensor":
+        return Tensor(self, 0)
+
+    def attr(self, name: str) -> AttrValue:
+        """Exporters may strip the attributes that have their default values."""
+        return self.stored.attr[name] if name in self.stored.attr else _defaults(self.op).get(name, _UNSET)
+
+    def attributes(self) -> dict[str, AttrValue]:
+        """All that affect what it computes."""
+        stated = {name: value for name, value in self.stored.attr.items() if not name.startswith("_")}
+        return _defaults(self.op) | stated
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it only gives results, which depend on its inputs alone."""
+        return not self.is_fed and _is_pure(self.op)
+
+    def predecessors(self) -> Iterator["Node"]:
+        yield from (tensor.node for tensor in self.inputs)
+        yield from self.controls
+
+    def producers(self) -> Iterator["Node"]:
+        return (tensor.node for tensor in self.inputs)
+
+    def ports(self) -> list[tuple[str, int]]:
+        """For each output, its name in a function and its type."""
+        if self.op == ARGUMENT:
+            return [("", self.attr("T").type)]
+        definition = op_def(self.op)
+        if definition is None:
+            return [(port, types_pb2.DT_INVALID) for port in self.foreign_ports or ()]
+        return [
+            (f"{argument.name}:{index}", dtype)
+            for argument in definition.output_arg
+            for index, dtype in enumerate(self._dtypes(argument))
+        ]
+
+    def _dtypes(self, argument: OpDef.ArgDef) -> list[int]:
+        if argument.type_list_attr:
+            return list(self.attr(argument.type_list_attr).list.type)
+        count = self.attr(argument.number_attr).i if argument.number_attr else 1
+        return [argument.type or self.attr(argument.type_attr).type] * min(count, MAX_OUTPUTS)
+
+
+class Tensor(NamedTuple):
+    node: Node
+    port: int
+
+    @property
+    def dtype(self) -> int:
+        ports = self.node.ports()
+        return ports[self.port][1] if self.port < len(ports) else types_pb2.DT_INVALID
+
+
+@dataclass(eq=False)
+class Body:
+    nodes: list[Node]
+    """Each comes after those that it waits for."""
+    outputs: dict[str, Tensor]
+    effects: list[Node]
+    """The nodes that run in each call though no output needs them."""
+    is_session: bool = False
+    """Whether this is a top-level graph, in which callers can also run and fetch any node by its name."""
+    pinned: list[Node] = field(default_factory=list)
+    """The top-level nodes that the model's collections name."""
+
+    def ends(self) -> list[Node]:
+        return [tensor.node for tensor in self.outputs.values()] + self.effects
+
+    def live(self) -> list[Node]:
+        """The nodes that a call runs."""
+        return self.behind(self.ends())
+
+    def behind(self, ends: Iterable[Node]) -> list[Node]:
+        needed = reachable(ends, Node.predecessors)
+        return [node for node in self.nodes if node in needed]
+
+
+MAX_OUTPUTS = 100_000
+_UNSET = AttrValue()
+
+
+def op_def(op: str) -> OpDef | None:
+    return op_def_registry.get(op)
+
+
+@cache
+def _defaults(op: str) -> dict[str, AttrValue]:
+    definition = op_def(op)
+    attrs = definition.attr if definition else ()
+    return {attr.name: attr.default_value for attr in attrs if attr.HasField("default_value")}
+
+
+@cache
+def _is_pure(op: str) -> bool:
+    definition = op_def(op)
+    if definition is None or definition.is_stateful or op in _FED or op in _CONTROL_FLOW:
+        return False
+    arguments = [*definition.input_arg, *definition.output_arg]
+    return bool(definition.output_arg) and not any(argument.is_ref for argument in arguments)
+
+
+def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> dict[Node, None]:
+    """An ordered set of `starts` and all that they lead to, nearest first."""
+    queue = list(dict.fromkeys(starts))
+    found = dict.fromkeys(queue)
+    for node in queue:
+        for neighbour in neighbours(node):
+            if neighbour not in found:
+                found[neighbour] = None
+                queue.append(neighbour)
+    return found
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    """`nodes` and their ancestors, each after its predecessors. The only cycles allowed are TensorFlow 1's loops."""
+    ordered: list[Node] = []
+    is_placed: dict[Node, bool] = {}
+    for start in nodes:
+        if start in is_placed:
+            continue
+        is_placed[start] = False
+        path = [(start, start.predecessors())]
+        while path:
+            node, predecessors = path[-1]
+            for predecessor in predecessors:
+                if predecessor.op == "NextIteration" and node.op in ("Merge", "RefMerge"):
+                    continue
+                if predecessor not in is_placed:
+                    is_placed[predecessor] = False
+                    path.append((predecessor, predecessor.predecessors()))
+                    break
+                if not is_placed[predecessor]:
+                    raise RefusalError(f"The graph is damaged: the node {node} depends on itself. Export it again.")
+            else:
+                path.pop()
+                is_placed[node] = True
+                ordered.append(node)
+    return ordered

@@ -1,0 +1,247 @@
+"""Gives each tensor of a graph its value in the normal form."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import tensorflow as tf
+
+from model_modifier.errors import RefusalError
+from model_modifier.graph import ops
+from model_modifier.graph.algebra import Algebra
+from model_modifier.graph.arithmetic import FLOATS, Arithmetic
+from model_modifier.graph.body import SHAPE_READERS, VARIABLE_READERS, Node, Tensor
+from model_modifier.graph.constants import uniform_value, vector
+from model_modifier.graph.layout import Layouts, Value, axes_of, regrouped, simple_dims
+from model_modifier.graph.movement import MOVES, SIMPLE_MOVES, Movement
+from model_modifier.graph.ops import UnsupportedError
+from model_modifier.graph.shapes import INAPPLICABLE, Shapes
+from model_modifier.graph.sizes import parts, product
+from model_modifier.graph.terms import CONSTANT, LEAF, Term, View
+from model_modifier.graph.variables import may_write_variables
+
+_TERMS_FOR_EACH_NODE = 50
+_LITERAL_BYTES = 1024
+_COMPARED_BYTES = 1 << 21
+"""Constants up to this size are told apart by their contents, so that each layer's copy of a mask is one value."""
+
+
+class NormalForm:
+    """The values of the tensors of `nodes`, which are in order and include all of their ancestors.
+
+    A literal form keeps the graph's own grouping of sums, products and axes. Any subgraph can be written down from it.
+    """
+
+    def __init__(self, nodes: Sequence[Node], outputs: Iterable[Tensor], *, is_literal: bool = False) -> None:
+        self.nodes = nodes
+        self.outputs = set(outputs)
+        self.shapes = Shapes(nodes)
+        self.algebra = Algebra()
+        self.readers: dict[Tensor, list[Node]] = defaultdict(list)
+        """The nodes that read more of a tensor than its shape."""
+        self.opaque: set[Node] = set()
+        """The nodes whose results are taken as given."""
+        self.writes_variables = any(map(may_write_variables, nodes))
+        self._is_literal = is_literal
+        self._layouts = Layouts(self.algebra)
+        self._arithmetic = Arithmetic(self.algebra, self._layouts)
+        self._movement = Movement(self.shapes, self._layouts, self.value)
+        self._values: dict[Tensor, Value] = {}
+        self._first_of_kind: dict[Hashable, Node] = {}
+        self._lower_all()
+
+    def has_value(self, tensor: Tensor) -> bool:
+        return tensor in self._values or self.shapes.has_value(tensor)
+
+    def value(self, tensor: Tensor) -> Value:
+        if tensor not in self._values:
+            self._store(tensor, self._small_value(tensor))
+        return self._values[tensor]
+
+    def computed(self) -> list[tuple[Tensor, Value]]:
+        """In order, the tensors that are more than shape arithmetic."""
+        return [(tensor, value) for tensor, value in self._values.items() if not self.shapes.has_value(tensor)]
+
+    def home(self, term: Term) -> View | None:
+        return self.algebra.homes.get(term)
+
+    def source(self, term: Term) -> View:
+        """Like `home`, but for part of a tensor that is taken as given, such as a variable, that whole tensor."""
+        return term.view if term.op == LEAF else self.algebra.homes[term]
+
+    def is_move(self, node: Node) -> bool:
+        return node.op in MOVES and node not in self.opaque
+
+    def data_inputs(self, tensor: Tensor) -> list[Tensor]:
+        """The inputs whose elements go into `tensor`, as opposed to those that only give it its shape."""
+        node = tensor.node
+        if node in self.opaque:
+            return node.inputs
+        if node.op in SHAPE_READERS:
+            return []
+        positions = {"Reshape": 0, "BroadcastTo": 0, "Fill": 1, "IdentityN": tensor.port}
+        if node.op in positions:
+            return [node.inputs[positions[node.op]]]
+        return node.inputs[:3] if node.op in ops.BATCH_NORMS else node.inputs
+
+    def literal(self, tensor: Tensor) -> Any:
+        """The elements of a small tensor of constant numbers, as nested lists. None for any other tensor."""
+        constant = tensor.node.constant
+        if self.shapes.has_value(tensor):
+            small = self.shapes.value(tensor)
+            if all(isinstance(each, int | float) for each in vector(small)):
+                return list(small) if isinstance(small, tuple) else small
+        elif constant is not None and constant.dtype in (tf.int32, tf.int64) and constant.ByteSize() < _LITERAL_BYTES:
+            shape = self.shapes.shape(tensor)
+            return tf.make_ndarray(constant).tolist() if parts(product(shape))[0] < _LITERAL_BYTES else None
+        return None
+
+    def _lower_all(self) -> None:
+        ports: dict[Node, set[int]] = defaultdict(set)
+        for tensor in self.outputs:
+            ports[tensor.node].add(tensor.port)
+        for node in self.nodes:
+            for tensor in node.inputs:
+                ports[tensor.node].add(tensor.port)
+                if node.op not in SHAPE_READERS:
+                    self.readers[tensor].append(node)
+        self.opaque = _under_control_flow(self.nodes)
+        for node in self.nodes:
+            if node not in self.opaque:
+                self._lower(node, [Tensor(node, port) for port in sorted(ports[node])])
+            if len(self.algebra) > _TERMS_FOR_EACH_NODE * (len(self.nodes) + 1000):
+                raise RefusalError(
+                    f"The graph cuts its axes in too many ways to analyse, at {node}. Export less of it."
+                )
+
+    def _lower(self, node: Node, results: list[Tensor]) -> None:
+        if results and all(map(self.shapes.has_value, results)):
+            return
+        self.algebra.origin = node
+        values = None
+        if results and not node.is_fed:
+            with suppress(*INAPPLICABLE, ArithmeticError):
+                values = [self._checked(result, self._modelled(result)) for result in results]
+        if values is None:
+            self.opaque.add(node)
+            results = [result for result in results if self.shapes.has_shape(result)]
+            first = self._first_of_kind.setdefault(self._kind(node), node)
+            values = [self._layouts.given(Tensor(first, each.port), self.shapes.shape(each)) for each in results]
+        for result, value in zip(results, values, strict=True):
+            self._store(result, value)
+
+    def _store(self, tensor: Tensor, value: Value) -> None:
+        is_shared = len(self.readers.get(tensor, ())) + (tensor in self.outputs) > 1
+        self._values[tensor] = value._replace(is_open=False) if is_shared or self._is_literal else value
+        home = self.home(value.term)
+        if value.term.op != CONSTANT and (home is None or home.is_slice):
+            self.algebra.homes[value.term] = value.view(tensor)
+
+    def _checked(self, result: Tensor, value: Value) -> Value:
+        shape = self.shapes.shape(result)
+        if 0 in shape or tuple(map(product, value.dims)) != shape:
+            raise UnsupportedError
+        return value
+
+    def _modelled(self, result: Tensor) -> Value:
+        node, op = result.node, result.node.op
+        if op in MOVES:
+            return self._moved(result)
+        if result.port:
+            raise UnsupportedError
+        if op in ops.ELEMENTWISE or op == "Select":
+            is_select = op.startswith("Select")
+            return self._arithmetic.elementwise(node, [*map(self._branch if is_select else self.value, node.inputs)])
+        if op == "BiasAdd":
+            return self._arithmetic.bias_add(node, *map(self.value, node.inputs))
+        if node.constant is not None or op in ("Fill", "OnesLike", "ZerosLike"):
+            return self._filled(result, self._fill_value(node))
+        if node.attr("T").type not in FLOATS and not node.attr("Ta").type == node.attr("Tb").type in FLOATS:
+            raise UnsupportedError
+        if op in ops.MATRIX_PRODUCTS or op == "Einsum":
+            return self._arithmetic.contract(node, [*map(self.value, node.inputs)])
+        if op in ("Sum", "Mean", "Max"):
+            value = self.value(node.inputs[0])
+            dims = self.shapes.axes(node.inputs[1], len(value.dims))
+            value = self._arithmetic.reduce(op.lower(), value, dims)
+            kept = [dim for dim in range(len(value.dims)) if node.attr("keep_dims").b or dim not in dims]
+            return regrouped(value, [axes_of(value, dim) for dim in kept])
+        if op == "Softmax":
+            return self._arithmetic.softmax(self.value(node.inputs[0]))
+        if op in ops.BATCH_NORMS:
+            return self._arithmetic.batch_norm(node, *map(self.value, node.inputs[:3]))
+        raise UnsupportedError
+
+    def _moved(self, result: Tensor) -> Value:
+        node = result.node
+        if self._is_literal and node.op not in SIMPLE_MOVES:
+            raise UnsupportedError
+        value = self._movement.moved(result)
+        if node.op == "Reshape":
+            before = self.value(node.inputs[0])
+            keeps_axes = list(filter(None, value.dims)) == list(filter(None, before.dims))
+            # Patches or choices merged into [batch, length, width] start afresh, with one axis for each dimension.
+            merges_input = len(value.dims) == 3 < len(before.dims) and not value.term.has_reduction
+            if not keeps_axes and (self._is_literal or merges_input):
+                raise UnsupportedError
+        return value
+
+    def _fill_value(self, node: Node) -> float:
+        if node.op == "Fill":
+            value = self.value(node.inputs[1])
+            number = value.term.number if value.term.op == CONSTANT else None
+        elif node.constant is not None:
+            number = uniform_value(node.constant)
+            # Any other value may be a bias or a scale, which a recipe must be able to pass on.
+            if number not in (0, 1) and product(self.shapes.shape(node.output)) != 1:
+                number = None
+        else:
+            number = float(node.op == "OnesLike")
+        if number is None:
+            raise UnsupportedError
+        return number
+
+    def _filled(self, result: Tensor, number: float) -> Value:
+        return self._arithmetic.constant(number)._replace(dims=simple_dims(self.shapes.shape(result)))
+
+    def _branch(self, tensor: Tensor) -> Value:
+        value = self.value(tensor)
+        constant = value.term.view.tensor.node.constant if value.term.op == LEAF else None
+        number = None if constant is None else uniform_value(constant)
+        return value if number is None else self._filled(tensor, number)
+
+    def _small_value(self, tensor: Tensor) -> Value:
+        if not self.shapes.has_value(tensor):
+            raise UnsupportedError
+        small = self.shapes.value(tensor)
+        if isinstance(small, int | float):
+            return self._arithmetic.constant(float(small))
+        first = self._first_of_kind.setdefault((small, tensor.dtype, tensor.port), tensor.node)
+        return self._layouts.given(Tensor(first, tensor.port), self.shapes.shape(tensor))
+
+    def _kind(self, node: Node) -> Hashable:
+        """Equal for nodes that are sure to give the same results."""
+        if node.constant is not None:
+            is_small = node.constant.ByteSize() <= _COMPARED_BYTES
+            return hashlib.sha256(node.constant.SerializeToString()).digest() if is_small else node
+        is_steady_read = node.op in VARIABLE_READERS and not self.writes_variables and not node.is_fed
+        if not node.is_pure and not is_steady_read:
+            return node
+        attributes = sorted((name, value.SerializeToString()) for name, value in node.attributes().items())
+        inputs = [self.value(tensor)[:3] if self.has_value(tensor) else tensor for tensor in node.inputs]
+        return node.op, tuple(attributes), tuple(inputs)
+
+
+def _under_control_flow(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes inside TensorFlow 1's loops and conditionals. No other node can read them, so they get no values."""
+    if not any(node.op in ("Switch", "RefSwitch") for node in nodes):
+        return set()
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        op = node.op.removeprefix("Ref")
+        is_in_loop = any(each.op in ("LoopCond", "NextIteration") for each in node.producers())
+        change = 0 if is_in_loop else (op in ("Enter", "Switch")) - (op in ("Exit", "Merge"))
+        depths[node] = max(0, max((depths.get(each, 0) for each in node.predecessors()), default=0) + change)
+    return {node for node, depth in depths.items() if depth}

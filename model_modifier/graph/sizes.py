@@ -1,0 +1,114 @@
+"""The sizes of axes: whole numbers, or products of a whole number and sizes that are known only at run time."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+
+@dataclass(frozen=True, slots=True)
+class Unknown:
+    factor: int
+    symbols: tuple[int, ...]
+    """Sorted, and never empty."""
+
+    def __mul__(self, other: "Size") -> "Size":
+        factor, symbols = parts(other)
+        return _size(self.factor * factor, self.symbols + symbols)
+
+    __rmul__ = __mul__
+
+
+Size = int | Unknown
+Shape = tuple[Size, ...]
+
+
+def parts(size: Size) -> tuple[int, tuple[int, ...]]:
+    return (size.factor, size.symbols) if isinstance(size, Unknown) else (size, ())
+
+
+def _size(factor: int, symbols: Iterable[int]) -> Size:
+    ordered = tuple(sorted(symbols))
+    return Unknown(factor, ordered) if ordered and factor else factor
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return prod(sizes)  # type: ignore[arg-type]
+
+
+def quotient(dividend: Size, divisor: Size) -> Size | None:
+    """None unless the division is exact for every value of the symbols."""
+    (factor, symbols), (divisor_factor, divisor_symbols) = parts(dividend), parts(divisor)
+    left, unmatched = _cancel(symbols, divisor_symbols)
+    if unmatched or not divisor_factor or factor % divisor_factor:
+        return None
+    return _size(factor // divisor_factor, left)
+
+
+def _cancel(first: Sequence[int], second: Sequence[int]) -> tuple[list[int], list[int]]:
+    left, right = list(first), []
+    for symbol in second:
+        if symbol in left:
+            left.remove(symbol)
+        else:
+            right.append(symbol)
+    return left, right
+
+
+def refine(first: Sequence[Size], second: Sequence[Size]) -> Shape | None:
+    """The coarsest list of sizes of which both lists are made by multiplying neighbours, if there is one."""
+    left, right = ([size for size in reversed(each) if size != 1] for each in (first, second))
+    common = []
+    while left and right:
+        one, other = left.pop(), right.pop()
+        if one == other:
+            common.append(one)
+        elif rest := quotient(other, one):
+            common.append(one)
+            right.append(rest)
+        elif rest := quotient(one, other):
+            common.append(other)
+            left.append(rest)
+        else:
+            return None
+    return None if left or right else tuple(common)
+
+
+class Symbols:
+    """Hands out unknown sizes, and keeps what the graph's ops require of them."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._equals: dict[int, Size] = {}
+
+    def fresh(self) -> Unknown:
+        self._count += 1
+        return Unknown(1, (self._count,))
+
+    def resolve(self, size: Size) -> Size:
+        """`size` in terms of the symbols about which nothing more is known."""
+        if not isinstance(size, Unknown) or not any(symbol in self._equals for symbol in size.symbols):
+            return size
+        factor, free, pending = size.factor, [], list(size.symbols)
+        while pending:
+            symbol = pending.pop()
+            if symbol in self._equals:
+                more, symbols = parts(self._equals[symbol])
+                factor *= more
+                pending += symbols
+            else:
+                free.append(symbol)
+        return _size(factor, free)
+
+    def equate(self, first: Size, second: Size) -> None:
+        """Records that two sizes are equal, if that can be solved for one symbol."""
+        (factor, symbols), (other_factor, other_symbols) = parts(self.resolve(first)), parts(self.resolve(second))
+        left, right = _cancel(symbols, other_symbols)
+        sides = [(left, factor, _size(other_factor, right)), (right, other_factor, _size(factor, left))]
+        # The newer symbol gives way, so that chains of substitutions stay short.
+        for lone, multiple, rest in sorted(sides, key=lambda side: side[0], reverse=True):
+            if len(lone) == 1 and (solution := quotient(rest, multiple)) and len(parts(solution)[1]) <= _MAX_DEGREE:
+                self._equals[lone[0]] = solution
+                return
+
+
+_MAX_DEGREE = 8

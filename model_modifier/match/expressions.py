@@ -1,0 +1,161 @@
+"""A compiled pattern: steps, each with its alternatives, each a tree of expressions."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from model_modifier.match.pattern_pb2 import Capture, Definition
+
+MOST_OPERANDS = 12
+
+Axes = tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Expression:
+    text: str
+    addends: int = field(default=1, init=False)
+    """The most addends of a sum that it can stand for."""
+    factors: int = field(default=1, init=False)
+    """The most factors of a product that it can stand for."""
+    takes_scale: bool = field(default=False, init=False)
+    """Whether it captures a number that any multiple of it can be folded into."""
+
+    def children(self) -> list["Expression"]:
+        return []
+
+    def measure(self) -> tuple[int, int, bool]:
+        """The three fields above, given those of its children."""
+        return 1, 1, False
+
+
+@dataclass(eq=False)
+class Literal(Expression):
+    value: Any
+    """A number or, as the input of an op, nested lists of them."""
+
+
+@dataclass(eq=False)
+class Number(Expression):
+    name: str
+    is_optional: bool = False
+
+    def measure(self) -> tuple[int, int, bool]:
+        return 1, 1, True
+
+
+@dataclass(eq=False)
+class Take(Expression):
+    capture: Capture
+    axes: Axes
+    is_optional: bool = False
+
+
+@dataclass(eq=False)
+class Use(Expression):
+    step: "Step"
+    axes: Axes
+
+    def measure(self) -> tuple[int, int, bool]:
+        bodies = [alternative.body for alternative in self.step.alternatives]
+        return max(each.addends for each in bodies), max(each.factors for each in bodies), _any_takes_scale(bodies)
+
+
+@dataclass(eq=False)
+class Scaled(Expression):
+    operand: Expression
+    coefficient: float
+    number: str | None = None
+    """A captured factor."""
+
+    def children(self) -> list[Expression]:
+        return [self.operand]
+
+    def measure(self) -> tuple[int, int, bool]:
+        return self.operand.addends, self.operand.factors, self.operand.takes_scale or self.number is not None
+
+
+@dataclass(eq=False)
+class Compound(Expression):
+    operands: list[Expression]
+
+    def children(self) -> list[Expression]:
+        return self.operands
+
+
+class Add(Compound):
+    def measure(self) -> tuple[int, int, bool]:
+        factors = max(each.factors for each in self.operands) if any(map(is_optional, self.operands)) else 1
+        return sum(each.addends for each in self.operands), factors, _any_takes_scale(self.operands)
+
+
+class Multiply(Compound):
+    def measure(self) -> tuple[int, int, bool]:
+        addends = max(each.addends for each in self.operands) if any(map(is_optional, self.operands)) else 1
+        return addends, sum(each.factors for each in self.operands), _any_takes_scale(self.operands)
+
+
+class Where(Compound):
+    def measure(self) -> tuple[int, int, bool]:
+        return 1, 1, _any_takes_scale(self.operands[1:])
+
+
+@dataclass(eq=False)
+class Power(Compound):
+    exponent: float
+
+
+@dataclass(eq=False)
+class Function(Compound):
+    name: str
+
+
+@dataclass(eq=False)
+class Reduce(Compound):
+    kind: str
+    axes: Axes
+
+
+@dataclass(eq=False)
+class Op(Compound):
+    """A TensorFlow op that the normal form takes as given. Its axes are its dimensions, in order."""
+
+    name: str
+    axes: Axes
+    port: int
+
+
+@dataclass(frozen=True, eq=False)
+class Alternative:
+    definition: Definition
+    axes: Axes
+    body: Expression
+    own_captures: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A definition, with its parameters filled in."""
+
+    name: str
+    rank: int
+    alternatives: list[Alternative] = field(default_factory=list)
+
+
+def is_optional(expression: Expression) -> bool:
+    return isinstance(expression, Take | Number) and expression.is_optional
+
+
+def _any_takes_scale(expressions: list[Expression]) -> bool:
+    return any(each.takes_scale for each in expressions)
+
+
+def measure_all(expressions: list[Expression]) -> None:
+    """Definitions may refer to themselves, so this repeats until nothing grows. Children should come first."""
+    has_grown = True
+    while has_grown:
+        has_grown = False
+        for each in expressions:
+            addends, factors, takes_scale = each.measure()
+            measured = (min(addends, MOST_OPERANDS), min(factors, MOST_OPERANDS), takes_scale)
+            has_grown |= measured != (each.addends, each.factors, each.takes_scale)
+            each.addends, each.factors, each.takes_scale = measured

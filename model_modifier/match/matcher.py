@@ -1,0 +1,454 @@
+"""Matches a pattern's expressions against terms, in any order and grouping of sums and products.
+
+An expression matches up to a constant factor, which its parent then accounts for, so a scale may stand anywhere. A
+step's matches do not depend on the rest of the pattern: each is worked out once, and parents join those that agree.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, islice, permutations
+from typing import Any, NamedTuple
+
+from model_modifier.graph.algebra import Part, Weighted, distributes, power, weighted
+from model_modifier.graph.arithmetic import function_detail
+from model_modifier.graph.body import Node
+from model_modifier.graph.emit import Slots
+from model_modifier.graph.layout import Value
+from model_modifier.graph.normal_form import NormalForm
+from model_modifier.graph.ops import UnsupportedError
+from model_modifier.graph.sizes import product
+from model_modifier.graph.terms import CONSTANT, LEAF, PRODUCT, SUM, Ref, Term, operands
+from model_modifier.match import expressions as ex
+from model_modifier.match.expressions import Alternative, Expression, Step
+from model_modifier.match.pattern_pb2 import Capture, Definition
+
+TOLERANCE = 1e-6
+_MOST_MATCHES = 24
+_MOST_TRIES = 720
+
+Bindings = dict[Hashable, Any]
+"""By name: a `Captured`, None if it is absent, a number, a label, or a list of bindings. By `SizeOf`: a size."""
+
+
+class Captured(NamedTuple):
+    term: Term
+    slots: Slots
+
+
+class SizeOf(NamedTuple):
+    name: str
+
+
+class Match(NamedTuple):
+    factor: float
+    """The term is this many times the expression."""
+    bindings: Bindings
+    progress: int = 1
+    """How many expressions have matched."""
+
+
+@dataclass(frozen=True)
+class Miss:
+    """Where an attempt stopped."""
+
+    term: Term
+    expected: str
+    progress: int = 0
+    formula: str = ""
+
+    def after(self, progress: int) -> "Miss":
+        return Miss(self.term, self.expected, self.progress + progress, self.formula)
+
+
+Outcome = list[Match] | Miss
+
+
+def best(outcomes: Iterable[Outcome]) -> Outcome:
+    """All of the matches or, if there are none, the miss that got furthest."""
+    matches: list[Match] = []
+    furthest = None
+    for outcome in outcomes:
+        if not isinstance(outcome, Miss):
+            matches += (each for each in outcome if not any(each[:2] == other[:2] for other in matches))
+        elif furthest is None or outcome.progress > furthest.progress:
+            furthest = outcome
+        if len(matches) >= _MOST_MATCHES:
+            break
+    return matches or furthest or []
+
+
+class Matcher:
+    def __init__(self, form: NormalForm) -> None:
+        self._form = form
+        self._algebra = form.algebra
+        self._done: dict[tuple[Step, Term, Slots, float], Outcome] = {}
+
+    def root(self, step: Step, value: Value) -> tuple[Slots, Bindings] | Miss:
+        """Tries each way to name the axes of a tensor, starting with the order in which it holds them."""
+        order = sorted(range(len(value.places)), key=value.places.__getitem__)
+        furthest = Miss(value.term, f"`{step.name}`")
+        for choice in islice(permutations(range(step.rank), len(order)), _MOST_TRIES):
+            slots = tuple(choice[order.index(axis)] for axis in range(len(order)))
+            outcome = _exactly(self._step(step, value.term, slots, 1.0), value.term, f"`{step.name}`", TOLERANCE)
+            if not isinstance(outcome, Miss):
+                return slots, outcome[0].bindings
+            furthest = max(furthest, outcome, key=lambda miss: miss.progress)
+        return furthest
+
+    def _step(self, step: Step, term: Term, slots: Slots, scale: float) -> Outcome:
+        key = (step, term, slots, scale)
+        if key not in self._done:
+            others = len(step.alternatives) - 1
+            formula = step.alternatives[0].definition.formula + (
+                f"` or {others} other spellings of `{step.name}" if others else ""
+            )
+            self._done[key] = untouched = Miss(term, f"`{step.name}`", 0, formula)
+            outcomes = [self._alternative(step, each, term, slots, scale) for each in step.alternatives]
+            self._done[key] = best([untouched, *outcomes])
+        return self._done[key]
+
+    def _alternative(self, step: Step, alternative: Alternative, term: Term, slots: Slots, scale: float) -> Outcome:
+        definition = alternative.definition
+        ref = Ref(term, tuple([alternative.axes[slot] for slot in slots]))
+        outcome = self._match(alternative.body, ref, scale, definition)
+        if isinstance(outcome, Miss):
+            return outcome if outcome.formula else replace(outcome, formula=definition.formula)
+        lists = {each.definition.collect: () for each in step.alternatives if each.definition.collect}
+        if not lists and not definition.label:
+            return outcome
+        return best(_labelled(match, alternative, lists, term) for match in outcome)
+
+    def _match(self, expression: Expression, ref: Ref, scale: float, definition: Definition) -> Outcome:
+        """Matches `scale` times `ref`."""
+        if scale != 1 and not expression.takes_scale:
+            return _scaled(self._match(expression, ref, 1.0, definition), scale)
+        if not isinstance(expression, ex.Take | ex.Use | ex.Scaled) and _is_multiple(ref.term):
+            return self._match(expression, operands(ref)[0], scale * ref.term.number, definition)
+        return _RULES[type(expression)](self, expression, ref, scale, definition) or _missed(ref, expression)
+
+    def _literal(self, literal: ex.Literal, ref: Ref, _: float, __: Definition) -> Outcome:
+        number = ref.term.number
+        if ref.term.op != CONSTANT:
+            return []
+        if number == literal.value:
+            return [Match(1.0, {})]
+        return [Match(number / literal.value, {})] if 0 < abs(number * literal.value) < math.inf else []
+
+    def _number(self, number: ex.Number, ref: Ref, scale: float, _: Definition) -> Outcome:
+        return [Match(1.0, {number.name: scale * ref.term.number})] if ref.term.op == CONSTANT else []
+
+    def _take(self, take: ex.Take, ref: Ref, _: float, __: Definition) -> Outcome:
+        """Both a multiple of a tensor and the tensor itself may be what is meant."""
+        capture, matches, factor = take.capture, [], 1.0
+        is_exact = capture.kind == Capture.TENSOR
+        while all(axis in take.axes for axis in ref.axes):
+            slots = tuple(map(take.axes.index, ref.axes))
+            sizes = (dict.fromkeys(range(len(take.axes)), 1) if is_exact else {}) | dict(
+                zip(slots, ref.term.sizes, strict=True)
+            )
+            named = [{SizeOf(capture.size[slot]): size} for slot, size in sizes.items()]
+            bindings = _joined({capture.name: Captured(ref.term, slots)}, *named)
+            if self._form.home(ref.term) and isinstance(bindings, dict):
+                matches.append(Match(factor, bindings))
+            if not _is_multiple(ref.term):
+                break
+            factor, ref = factor * ref.term.number, operands(ref)[0]
+        return matches
+
+    def _use(self, use: ex.Use, ref: Ref, scale: float, _: Definition) -> Outcome:
+        if not all(axis in use.axes for axis in ref.axes):
+            return []
+        return self._step(use.step, ref.term, tuple(map(use.axes.index, ref.axes)), scale)
+
+    def _times(self, scaled: ex.Scaled, ref: Ref, scale: float, definition: Definition) -> Outcome:
+        scale /= scaled.coefficient
+        if scaled.number is None:
+            return self._match(scaled.operand, ref, scale, definition)
+        return _then(
+            self._match(scaled.operand, ref, 1.0, definition),
+            lambda match: _join(match._replace(factor=1.0), Match(1.0, {scaled.number: scale * match.factor}), ref),
+        )
+
+    def _add(self, add: ex.Add, ref: Ref, scale: float, definition: Definition) -> Outcome:
+        def group(expression: Expression, addends: list[Weighted]) -> Outcome:
+            if len(addends) == 1:
+                return self._match(expression, addends[0][0], scale * addends[0][1], definition)
+            return self._match(expression, self._algebra.sum_of(addends), scale, definition)
+
+        def agree(first: float, second: float) -> float | None:
+            return first if _is_close(first, second, definition.tolerance) else None
+
+        addends = weighted(ref) if ref.term.op == SUM else [(ref, 1.0)]
+        return self._share(ref, add.operands, [each.addends for each in add.operands], addends, group, agree)
+
+    def _multiply(self, multiply: ex.Multiply, ref: Ref, scale: float, definition: Definition) -> Outcome:
+        room = [each.factors for each in multiply.operands]
+        taker = next((each for each in multiply.operands if each.takes_scale), None)
+
+        def attempt(factors: list[Weighted], coefficient: float) -> Outcome:
+            def group(expression: Expression, some: list[Weighted]) -> Outcome:
+                share = coefficient if expression is taker else 1.0
+                return self._match(expression, self._algebra.product_of(some), share, definition)
+
+            outcome = self._share(ref, multiply.operands, room, factors, group, lambda first, second: first * second)
+            return outcome if taker else _scaled(outcome, coefficient)
+
+        furthest: Outcome = []
+        for factors, coefficient in islice(self._openings(ref, sum(room)), _MOST_MATCHES):
+            furthest = best([furthest, attempt(factors, scale * coefficient)])
+            if furthest and not isinstance(furthest, Miss):
+                break
+        return furthest
+
+    def _openings(self, ref: Ref, room: int) -> Iterator[tuple[list[Weighted], float]]:
+        """A product's factors and coefficient: as they stand, then with more and more of the inner products opened."""
+        queue = [ref]
+        for each in queue:
+            factors, coefficient = (
+                (weighted(each), each.term.number) if each.term.op == PRODUCT else ([(each, 1.0)], 1.0)
+            )
+            if len(factors) <= room and coefficient:
+                yield factors, coefficient
+                for inner, exponent in factors:
+                    if inner.term.op == PRODUCT and distributes(inner.term, exponent):
+                        parts = [Part(factor, weight, is_open=factor is inner) for factor, weight in factors]
+                        queue.append(self._algebra.multiply(parts, coefficient))
+
+    def _share(
+        self,
+        ref: Ref,
+        expressions: Sequence[Expression],
+        room: Sequence[int],
+        items: list[Weighted],
+        group: Callable[[Expression, list[Weighted]], Outcome],
+        combine: Callable[[float, float], float | None],
+    ) -> Outcome:
+        """Shares out the operands of a sum or a product among the expressions that are its operands in the pattern."""
+
+        def share(position: int, left: list[Weighted], so_far: Match | None) -> Outcome:
+            if position == len(expressions):
+                return [so_far] if so_far and not left else []
+            expression, later = expressions[position], expressions[position + 1 :]
+            most = min(room[position], len(left) - sum(not ex.is_optional(each) for each in later))
+            fewest = max(len(left) - sum(room[position + 1 :]), 0 if ex.is_optional(expression) else 1)
+            choices = (each for count in range(most, fewest - 1, -1) for each in combinations(range(len(left)), count))
+            return best(take(position, chosen, left, so_far) for chosen in choices)
+
+        def take(position: int, chosen: tuple[int, ...], left: list[Weighted], so_far: Match | None) -> Outcome:
+            expression, rest = expressions[position], [each for at, each in enumerate(left) if at not in chosen]
+            if next(tries, None) is None:
+                return []
+            if not chosen:
+                return _then(share(position + 1, rest, so_far), lambda match: _join(match, _absent(expression), ref))
+            outcome = group(expression, [left[at] for at in chosen])
+            if so_far is not None:
+                joined = _then(outcome, lambda match: join(so_far, match, expression, left[chosen[0]][0]))
+                outcome = outcome.after(so_far.progress) if isinstance(outcome, Miss) else joined
+            return _then(outcome, lambda match: share(position + 1, rest, match))
+
+        def join(first: Match, second: Match, expression: Expression, where: Ref) -> Outcome:
+            factor = combine(first.factor, second.factor)
+            if factor is None:
+                ratio = second.factor / first.factor if first.factor else math.inf
+                return _misscaled(where.term, f"`{expression.text}`", ratio, first.progress + second.progress)
+            return _join(first._replace(factor=factor), second, where)
+
+        tries = iter(range(_MOST_TRIES))
+        return share(0, items, None)
+
+    def _power(self, raised: ex.Power, ref: Ref, _: float, definition: Definition) -> Outcome:
+        for factors, coefficient in islice(self._openings(ref, 1), _MOST_MATCHES):
+            base, exponent = factors[0]
+            if math.isclose(exponent, raised.exponent):
+                return _then(
+                    self._match(raised.operands[0], base, 1.0, definition),
+                    lambda match, coefficient=coefficient: _raised(match, coefficient, raised.exponent),  # type: ignore[misc]
+                )
+        return []
+
+    def _function(self, function: ex.Function, ref: Ref, _: float, definition: Definition) -> Outcome:
+        detail = function_detail(definition.attr) if ref.term.detail else None
+        if ref.term.op != function.name or ref.term.detail != detail:
+            return []
+        return self._all(function.operands, operands(ref), [1.0] * len(function.operands), definition)
+
+    def _where(self, where: ex.Where, ref: Ref, scale: float, definition: Definition) -> Outcome:
+        return (
+            self._all(where.operands, operands(ref), [1.0, scale, scale], definition) if ref.term.op == "where" else []
+        )
+
+    def _all(
+        self, expressions: list[Expression], refs: list[Ref], scales: list[float], definition: Definition
+    ) -> Outcome:
+        """Each operand matches its own expression, with no factor left over."""
+        if len(expressions) != len(refs):
+            return []
+        outcome: Outcome = [Match(1.0, {})]
+        for expression, ref, scale in zip(expressions, refs, scales, strict=True):
+            own = _exactly(
+                self._match(expression, ref, scale, definition), ref.term, f"`{expression.text}`", definition.tolerance
+            )
+            if isinstance(outcome, Miss):
+                break
+            if isinstance(own, Miss):
+                return own.after(outcome[0].progress)
+            outcome = best(_join(first, second, ref) for first in outcome for second in own)
+        return outcome
+
+    def _reduce(self, reduce: ex.Reduce, ref: Ref, _: float, definition: Definition) -> Outcome:
+        term = ref.term
+        if term.op != reduce.kind and (term.op, reduce.kind) != ("sum", "mean"):
+            return []
+        sizes = term.reduced_sizes()
+        count = product(sizes) if term.op != reduce.kind else 1
+        if not isinstance(count, int) or any(axis in reduce.axes for axis in ref.axes):
+            return []
+        namings = islice(permutations(reduce.axes, len(sizes)), _MOST_TRIES)
+        outcome = best(self._match(reduce.operands[0], operands(ref, names)[0], 1.0, definition) for names in namings)
+        if isinstance(outcome, Miss):
+            return outcome.after(1)
+        kept = [match for match in outcome if match.factor > 0 or reduce.kind != "max"]
+        return [Match(match.factor * count, match.bindings, match.progress + 1) for match in kept]
+
+    def _op(self, op: ex.Op, ref: Ref, _: float, definition: Definition) -> Outcome:
+        if ref.term.op != LEAF:
+            return []
+        tensor = ref.term.view.tensor
+        node, whole = tensor.node, self._form.value(tensor)
+        if (node.op, tensor.port, len(node.inputs)) != (op.name, op.port, len(op.operands)) or not node.is_pure:
+            return []
+        if _named(whole, op.axes) != ref or not _has_attributes(node, definition):
+            return []
+        expressions, refs = [], []
+        for expression, each in zip(op.operands, node.inputs, strict=True):
+            if isinstance(expression, ex.Literal):
+                if not _is_same_literal(self._form.literal(each), expression.value):
+                    return []
+                continue
+            assert isinstance(expression, ex.Take | ex.Use)
+            named = _named(self._form.value(each), expression.axes) if self._form.has_value(each) else None
+            if named is None:
+                return []
+            expressions.append(expression)
+            refs.append(named)
+        return self._all(expressions, refs, [1.0] * len(refs), definition)
+
+
+_RULES: dict[type, Callable[[Matcher, Any, Ref, float, Definition], Outcome]] = {
+    ex.Literal: Matcher._literal,
+    ex.Number: Matcher._number,
+    ex.Take: Matcher._take,
+    ex.Use: Matcher._use,
+    ex.Scaled: Matcher._times,
+    ex.Add: Matcher._add,
+    ex.Multiply: Matcher._multiply,
+    ex.Power: Matcher._power,
+    ex.Function: Matcher._function,
+    ex.Where: Matcher._where,
+    ex.Reduce: Matcher._reduce,
+    ex.Op: Matcher._op,
+}
+
+
+def _is_multiple(term: Term) -> bool:
+    return term.op == PRODUCT and term.weights == (1,) and 0 < abs(term.number) < math.inf
+
+
+def _is_close(first: float, second: float, tolerance: float) -> bool:
+    return math.isclose(first, second, rel_tol=max(tolerance, TOLERANCE))
+
+
+def _is_same_literal(found: Any, wanted: Any) -> bool:
+    if isinstance(found, list) and isinstance(wanted, list):
+        return len(found) == len(wanted) and all(map(_is_same_literal, found, wanted))
+    if isinstance(found, float) and isinstance(wanted, float):
+        return _is_close(found, wanted, TOLERANCE)
+    return bool(found == wanted)
+
+
+def _named(value: Value, axes: ex.Axes) -> Ref | None:
+    """None unless each dimension of the value is one axis."""
+    if len(value.dims) != len(axes) or value.repeats or any(len(sizes) > 1 for sizes in value.dims):
+        return None
+    return Ref(value.term, tuple(axes[dim] for dim, _ in value.places))
+
+
+def _has_attributes(node: Node, definition: Definition) -> bool:
+    """An attribute that the definition leaves out must have its default, unless it is a type or a count of inputs."""
+    wanted = Node("", node.op, type(node.stored)(attr=definition.attr)).attributes()
+    return all(
+        wanted[name] == value if name in wanted else value.HasField("type") or bool(value.list.type) or name == "N"
+        for name, value in node.attributes().items()
+    )
+
+
+def _missed(ref: Ref, expression: Expression) -> Miss:
+    return Miss(ref.term, f"`{expression.text}`")
+
+
+def _misscaled(term: Term, expected: str, ratio: float, progress: int) -> Miss:
+    return Miss(term, f"{expected} and not {ratio:.6g} times that", progress)
+
+
+def _then(outcome: Outcome, step: Callable[[Match], Outcome]) -> Outcome:
+    return outcome if isinstance(outcome, Miss) else best(map(step, outcome))
+
+
+def _scaled(outcome: Outcome, scale: float) -> Outcome:
+    if isinstance(outcome, Miss):
+        return outcome
+    return [Match(match.factor * scale, match.bindings, match.progress) for match in outcome]
+
+
+def _raised(match: Match, coefficient: float, exponent: float) -> Outcome:
+    try:
+        return [Match(coefficient * power(match.factor, exponent), match.bindings, match.progress + 1)]
+    except UnsupportedError:
+        return []
+
+
+def _exactly(outcome: Outcome, term: Term, expected: str, tolerance: float) -> Outcome:
+    def keep(match: Match) -> Outcome:
+        is_exact = _is_close(match.factor, 1.0, tolerance)
+        return [match._replace(factor=1.0)] if is_exact else _misscaled(term, expected, match.factor, match.progress)
+
+    return _then(outcome, keep) or Miss(term, expected)
+
+
+def _absent(expression: Expression) -> Match:
+    assert isinstance(expression, ex.Take | ex.Number)
+    return Match(1.0, {expression.name: 0.0} if isinstance(expression, ex.Number) else {expression.capture.name: None})
+
+
+def _joined(first: Bindings, *others: Bindings) -> Bindings | Hashable:
+    """All of the bindings, or the key on which they disagree."""
+    joined = dict(first)
+    for key, value in (item for other in others for item in other.items()):
+        held = joined.setdefault(key, value)
+        if (
+            held is not value
+            and held != value
+            and not (type(held) is type(value) is float and _is_close(held, value, 0))
+        ):
+            return key
+    return joined
+
+
+def _join(first: Match, second: Match, where: Ref) -> Outcome:
+    """Keeps the first one's factor."""
+    bindings, progress = _joined(first.bindings, second.bindings), first.progress + second.progress
+    if isinstance(bindings, dict):
+        return [Match(first.factor, bindings, progress)]
+    name = f"size `{bindings.name}`" if isinstance(bindings, SizeOf) else f"`{bindings}`"
+    return Miss(where.term, f"the same {name} as in the rest of the match", progress)
+
+
+def _labelled(match: Match, alternative: Alternative, lists: Bindings, term: Term) -> Outcome:
+    """Records an alternative's labels, and moves its own bindings to the end of its list if it has one."""
+    definition, bindings = alternative.definition, lists | match.bindings
+    if not definition.collect:
+        return _join(match._replace(bindings=bindings), Match(1.0, dict(definition.label), 0), Ref(term))
+    record = {name: bindings.pop(name, None) for name in alternative.own_captures} | dict(definition.label)
+    bindings[definition.collect] = (*bindings[definition.collect], record)
+    return [match._replace(bindings=bindings)]

@@ -1,0 +1,143 @@
+"""Finds every place in a graph where a pattern matches and can be replaced."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from model_modifier.errors import RefusalError
+from model_modifier.graph.body import Node, Tensor
+from model_modifier.graph.emit import Slots
+from model_modifier.graph.normal_form import NormalForm
+from model_modifier.graph.terms import CONSTANT, LEAF, PRODUCT, Term
+from model_modifier.match.expressions import Step
+from model_modifier.match.matcher import Bindings, Captured, Matcher, Miss
+
+_RECURSION_LIMIT = 15_000
+
+
+@dataclass(frozen=True, eq=False)
+class Occurrence:
+    term: Term
+    slots: Slots
+    """For each axis of the term, its place among those of the pattern's root."""
+    bindings: Bindings
+    results: list[Tensor]
+    """The tensors that compute the term: one, unless the graph does the same work twice."""
+    nodes: set[Node]
+    """All that lie between the captures and the results."""
+    given: set[Term]
+    """The captured terms, and those of the tensors that hold them."""
+
+
+@dataclass(frozen=True)
+class Leak:
+    """A match that stays as it is, because one of its intermediate results is needed."""
+
+    result: Node
+    inner: Node
+    reader: Node | None
+    """None if it is one of the outputs."""
+
+
+@dataclass
+class Findings:
+    occurrences: list[Occurrence] = field(default_factory=list)
+    """In the order of the graph."""
+    leaks: list[Leak] = field(default_factory=list)
+    miss: Miss | None = None
+    """The failed attempt that got furthest."""
+
+
+def search(form: NormalForm, root: Step) -> Findings:
+    """Works from the outputs back, so that each match is as large as it can be."""
+    results: dict[Term, list[Tensor]] = defaultdict(list)
+    for tensor, value in form.computed():
+        is_own = tensor.node.is_pure and not form.is_move(tensor.node) and not tensor.port
+        if is_own and not value.repeats and value.term.op != CONSTANT and tensor.node.constant is None:
+            results[value.term].append(tensor)
+    findings, matcher, settled = Findings(), Matcher(form), set()
+    for term, tensors in reversed(results.items()):
+        if tensors[0].node in settled:
+            continue
+        with _deep_recursion():
+            outcome = matcher.root(root, form.value(tensors[0]))
+        if isinstance(outcome, Miss):
+            if findings.miss is None or outcome.progress >= findings.miss.progress:
+                findings.miss = outcome
+            continue
+        occurrence, inner = _delimited(form, term, *outcome, tensors)
+        settled |= {tensor.node for tensor in inner}
+        if leak := _leak(form, occurrence, inner):
+            findings.leaks.insert(0, leak)
+        else:
+            findings.occurrences.append(occurrence)
+    findings.occurrences.reverse()
+    return findings
+
+
+def captures_in(bindings: Mapping) -> Iterator[Captured]:
+    for value in bindings.values():
+        if isinstance(value, Captured):
+            yield value
+        elif type(value) is tuple:
+            for record in value:
+                yield from captures_in(record)
+
+
+def is_boundary(form: NormalForm, tensor: Tensor, given: set[Term]) -> bool:
+    """Whether a match takes this tensor as it is. It looks through moves, to the tensor that they start from."""
+    if form.shapes.has_value(tensor) or tensor.node.constant is not None or not form.has_value(tensor):
+        return True
+    if form.value(tensor).term not in given:
+        return not tensor.node.is_pure
+    sources = form.data_inputs(tensor) if form.is_move(tensor.node) else ()
+    return not any(form.has_value(each) and form.value(each).term in given for each in sources)
+
+
+def _delimited(
+    form: NormalForm, term: Term, slots: Slots, bindings: Bindings, results: list[Tensor]
+) -> tuple[Occurrence, list[Tensor]]:
+    """Also gives the intermediate results, nearest to the end first."""
+    given = {captured.term for captured in captures_in(bindings)}
+    views = [view for each in given for view in (form.home(each), form.source(each)) if view]
+    given |= {form.value(view.tensor).term for view in views}
+    region, seen = list(results), set(results)
+    for tensor in region:
+        for each in form.data_inputs(tensor):
+            if each not in seen and not is_boundary(form, each, given):
+                seen.add(each)
+                region.append(each)
+    inner = [tensor for tensor in region if _is_intermediate(form.value(tensor).term, term, given, form)]
+    return Occurrence(term, slots, bindings, results, {tensor.node for tensor in region}, given), inner
+
+
+def _is_intermediate(term: Term, result: Term, given: set[Term], form: NormalForm) -> bool:
+    """A constant is not, nor a multiple or a part of a capture: they cost little to keep for another reader."""
+    while term not in given and term is not result and term.op == PRODUCT and term.weights == (1,):
+        term = term.operands[0].term
+    home = term.view if term.op == LEAF else form.home(term)
+    is_given = term in given or (home is not None and form.value(home.tensor).term in given)
+    return not is_given and term is not result and term.op != CONSTANT
+
+
+def _leak(form: NormalForm, occurrence: Occurrence, inner: list[Tensor]) -> Leak | None:
+    for tensor in inner:
+        readers = [reader for reader in form.readers.get(tensor, ()) if reader not in occurrence.nodes]
+        if readers or tensor in form.outputs:
+            return Leak(occurrence.results[0].node, tensor.node, next(iter(readers), None))
+    return None
+
+
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """The matcher recurses once for each level of the pattern, and an extracted pattern may be a whole model."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+    try:
+        yield
+    except RecursionError as error:
+        raise RefusalError("The recipe's pattern is nested too deeply to match. Split it into smaller ones.") from error
+    finally:
+        sys.setrecursionlimit(limit)

@@ -1,0 +1,123 @@
+"""Applies a recipe to each entry point of a graph.
+
+Each gets a body of its own with its calls inlined, so two that share a function can still read different rows.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+
+from model_modifier.graph.body import ARGUMENT, Body, Node
+from model_modifier.graph.inline import Library, is_compiled, read_function, read_top_level
+from model_modifier.graph.store import as_function, update_top_level
+from model_modifier.model import EntryPoint, Graph, Kind, entry_points, make_resources
+from model_modifier.model.edges import unused_name
+from model_modifier.rewrite.bodies import BodyRewriter, Outcome
+from model_modifier.rewrite.library import install
+
+_PASSING_OPS = frozenset({"Identity", "NoOp", "EnsureShape"})
+# For each op that runs functions on its inputs, how many of the first inputs it keeps for itself.
+_FUNCTIONAL_OPS = {"If": 1, "StatelessIf": 1, "Case": 1, "StatelessCase": 1, "While": 0, "StatelessWhile": 0}
+_BRANCH_DEPTH = 4
+
+
+def serving_entries(graph: Graph) -> list[EntryPoint]:
+    return [entry for entry in entry_points(graph) if entry.kind in (Kind.SIGNATURE, Kind.INFERENCE)]
+
+
+class GraphRewriter:
+    def __init__(self, graph: Graph, bodies: BodyRewriter) -> None:
+        self._graph = graph
+        self._bodies = bodies
+        self._library = Library(graph)
+        self._new: dict[str, FunctionDef] = {}
+
+    def run(self) -> list[tuple[str, Outcome]]:
+        """Edits the graph, and says what became of each entry point."""
+        entries = serving_entries(self._graph)
+        if not entries:
+            return []
+        outcomes = self._top_level(entries) if entries[0].function is None else self._functions(entries)
+        install(self._graph, self._new)
+        return outcomes
+
+    def _top_level(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Outcome]]:
+        body, outcome = read_top_level(self._library, self._graph, entries), Outcome()
+        if references := self._bodies.reference_weights(body):
+            make_resources(self._graph, references)
+            body = read_top_level(self._library, self._graph, serving_entries(self._graph))
+        if self._rewrite(body, outcome):
+            update_top_level(body, self._graph.graph_def)
+        return [(", ".join(entry.name for entry in entries), outcome)]
+
+    def _functions(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Outcome]]:
+        by_function = {str(entry.function): entry for entry in entries}
+        sources = {name: self._source(name, by_function) for name in by_function}
+        outcomes = {name: Outcome() for name in sources.values()}
+        for name, outcome in outcomes.items():
+            function = self._library.functions[name]
+            if is_compiled(function):
+                outcome.left.append(_compiled(name))
+            elif self._rewrite(body := read_function(self._library, name, by_function[name]), outcome):
+                self._new[name] = as_function(body, function)
+        originals, self._library.functions = self._library.functions, self._library.functions | self._new
+        for name, source in sources.items():
+            if name != source and source in self._new:
+                self._new[name] = as_function(read_function(self._library, name), originals[name])
+        return [(entry.name, outcomes[sources[str(entry.function)]]) for entry in entries]
+
+    def _source(self, name: str, entries: Mapping[str, EntryPoint]) -> str:
+        """A function that only passes on another entry point's results needs no analysis of its own."""
+        function = self._library.functions[name]
+        self._library.measure(function.node_def, (name,))
+        calls = [node for node in function.node_def if node.op not in _PASSING_OPS]
+        callee = self._library.inlinable_callee(calls[0]) if len(calls) == 1 and not is_compiled(function) else None
+        if callee is None or callee.signature.name not in entries:
+            return name
+        passed_on = {each for node in function.node_def for each in node.input if each.startswith(f"{calls[0].name}:")}
+        counts = {len(passed_on), len(function.ret), len(callee.ret)}
+        return self._source(callee.signature.name, entries) if len(counts) == 1 else name
+
+    def _rewrite(self, body: Body, outcome: Outcome, depth: int = 0) -> bool:
+        """Returns whether anything changed."""
+        before = outcome.changes
+        self._bodies.rewrite(body, outcome)
+        for node in body.live():
+            if (callee := self._library.callee(node.stored)) and is_compiled(callee):
+                outcome.left.append(_compiled(callee.signature.name))
+            elif node.op in _FUNCTIONAL_OPS and depth < _BRANCH_DEPTH and not is_compiled(node.stored):
+                self._rewrite_branches(node, outcome, depth + 1)
+        return outcome.changes > before
+
+    def _rewrite_branches(self, node: Node, outcome: Outcome, depth: int) -> None:
+        stored = NodeDef()
+        stored.CopyFrom(node.stored)
+        for _, attr in sorted(stored.attr.items()):
+            for reference in [attr.func] if attr.HasField("func") else attr.list.func:
+                function = self._library.functions.get(reference.name)
+                if function is None or function.signature.attr:
+                    continue
+                body = read_function(self._library, reference.name)
+                _pass_captures(node, body)
+                if self._rewrite(body, outcome, depth):
+                    reference.name = unused_name(f"{reference.name}_fused", {*self._library.functions, *self._new})
+                    self._new[reference.name] = as_function(body, function)
+                    self._new[reference.name].signature.name = reference.name
+                    node.stored = stored
+
+
+def _pass_captures(node: Node, body: Body) -> None:
+    """A branch's arguments are the node's inputs. A loop's may change from turn to turn, but for its handles."""
+    arguments = (each for each in body.nodes if each.op == ARGUMENT)
+    for argument, tensor in zip(arguments, node.inputs[_FUNCTIONAL_OPS[node.op] :], strict=False):
+        argument.variable = tensor.node.variable if argument.output.dtype == DT_RESOURCE else None
+        argument.constant = None if node.op.endswith("While") else tensor.node.constant
+
+
+def _compiled(name: str) -> str:
+    return (
+        f"The function {name} stays as it is: it has `jit_compile=True`, and XLA cannot compile a custom op. "
+        "Export the model with `jit_compile=False`."
+    )
