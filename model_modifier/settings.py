@@ -29,10 +29,10 @@ class Settings:
     @classmethod
     def of(cls, node: NodeDef) -> "Settings":
         return cls(
-            **{
-                name: getattr(attribute(node, name), "b" if isinstance(default, bool) else "i")
-                for name, default in asdict(DEFAULTS).items()
-            }
+            quantization=attribute(node, "quantization").b,
+            bfloat16=attribute(node, "use_bfloat16").b,
+            skip_padding=attribute(node, "skip_padding").b,
+            max_seq_len=attribute(node, "max_seq_len").i,
         )
 
     def over(self, base: "Settings") -> "Settings":
@@ -40,14 +40,14 @@ class Settings:
         return replace(base, **{name: value for name, value in asdict(self).items() if value is not None})
 
     def apply(self, node: NodeDef) -> None:
+        wanted = self.over(Settings.of(node))
+        if wanted == Settings.of(node):
+            return
         held = precisions(node) if is_compact(node) else None
-        for name, value in asdict(self).items():
-            if value in (None, getattr(Settings.of(node), name)):
-                continue
-            if isinstance(value, bool):
-                node.attr[name].b = value
-            else:
-                node.attr[name].i = value
+        node.attr["quantization"].b = wanted.quantization
+        node.attr["use_bfloat16"].b = wanted.bfloat16
+        node.attr["skip_padding"].b = wanted.skip_padding
+        node.attr["max_seq_len"].i = wanted.max_seq_len
         if held and precisions(node) != held:
             raise RefusalError(
                 f"This compact model holds its weights in {precision_name(held)} only, so it cannot run in "
@@ -83,7 +83,7 @@ def is_compact(node: NodeDef) -> bool:
 
 def precisions(node: NodeDef) -> list[str]:
     """The precision of each layer."""
-    floating = "bfloat16" if attribute(node, "bfloat16").b else "fp32"
+    floating = "bfloat16" if attribute(node, "use_bfloat16").b else "fp32"
     usual = "int8" if attribute(node, "quantization").b else floating
     float_layers = set(attribute(node, "float_layers").list.i)
     return [floating if layer in float_layers else usual for layer in range(attribute(node, "num_layers").i)]

@@ -30,7 +30,7 @@ def recording_into(node: NodeDef) -> Path | None:
 
 
 def is_built_in(node: NodeDef) -> bool:
-    return any(dim.size for dim in attribute(node, "channel_means").tensor.tensor_shape.dim)
+    return bool(attribute(node, "channel_means").list.f)
 
 
 def start_recording(model: Model, file: Path) -> None:
@@ -65,8 +65,8 @@ def build_in(model: Model, file: Path) -> None:
         raise RefusalError(f"{file} has recorded nothing yet. Run the model on typical text while it calibrates.")
     for key, node in recorded:
         means, deviations = _statistics(features, key, node, file)
-        node.attr["channel_means"].tensor.CopyFrom(tf.make_tensor_proto(means))
-        node.attr["channel_deviations"].tensor.CopyFrom(tf.make_tensor_proto(deviations))
+        node.attr["channel_means"].list.f[:] = means.tolist()
+        node.attr["channel_deviations"].list.f[:] = deviations.tolist()
     if missing := len(keyed) - len(recorded):
         log.warning("%d of %d ops did not run while %s was recorded, and stay as they were.", missing, len(keyed), file)
 
@@ -96,7 +96,7 @@ def _read(file: Path, model: Model, keys: set[str]) -> dict[str, tf.train.Featur
 
 
 def _statistics(features: dict[str, tf.train.Feature], key: str, node: NodeDef, file: Path) -> list[np.ndarray]:
-    """The mean and deviation of each channel, as [layers, channels]."""
+    """The mean and deviation of each channel of each layer."""
     layers, hidden, heads, head_size, intermediate = (attribute(node, name).i for name in _SIZES)
     counts = np.array(features[f"{key}/count"].int64_list.value)
     means, deviations = (
@@ -106,9 +106,7 @@ def _statistics(features: dict[str, tf.train.Feature], key: str, node: NodeDef, 
     sizes = {layers * (2 * hidden + heads * head_size + intermediate), counts.size, means.size, deviations.size}
     if len(sizes) > 1 or not np.isfinite([means, deviations]).all() or (deviations < 0).any():
         raise RefusalError(f"{file} is damaged, or the model gave NaN as it was recorded. Delete it and record again.")
-    return [
-        np.where(counts > 0, values, unseen).reshape(layers, -1) for values, unseen in ((means, 0), (deviations, 1))
-    ]
+    return [np.where(counts > 0, values, unseen) for values, unseen in ((means, 0), (deviations, 1))]
 
 
 def _keyed_nodes(model: Model) -> list[tuple[str, NodeDef]]:
