@@ -88,7 +88,9 @@ class _Packer:
             node.input[first : len(inputs)] = [add(key, value) for key, value in distinct.items()]
             node.attr["weight_types"].list.type[:] = [dtype.as_datatype_enum] * len(distinct)
             del node.attr["weight_shapes"].list.shape[:]
-            node.attr["weight_shapes"].list.shape.extend({"dim": [{"size": each.size}]} for each in distinct.values())
+            node.attr["weight_shapes"].list.shape.extend(
+                tf.TensorShape(each.shape).as_proto() for each in distinct.values()
+            )
             node.attr["compact_layers"].list.i[:] = [list(distinct).index(key) for key, _ in layers]
             for name in _ABOUT_FP32_WEIGHTS:
                 node.attr.pop(name, None)

@@ -1,14 +1,13 @@
 import shutil
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from model_modifier.replace import replace
 
 from model_modifier.configure_bert_op import Changes, configure
 from model_modifier.errors import RefusalError
 from model_modifier.model import read_model
+from model_modifier.replace import replace
 from model_modifier.settings import Settings
 from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, feed, masks, nodes_of, packings
 from tests.fixtures.archives import unpack
@@ -49,13 +48,13 @@ def test_each_exporters_model_loses_its_fp32_weights(name, tmp_path):
     assert_same_answers(InSession(full), InSession(small), batches(any_length=False), tolerance=0)
 
 
-def test_keras_runs_a_compact_model_as_a_layer(tmp_path):
+def test_signatures_share_one_copy_of_each_layer(tmp_path):
     full, small = full_and_compact(unpack("keras_hub_classifier", tmp_path))
-    expected = InSession(full)
-    inputs = feed(expected.specs, masks(16)["holes"])
-    np.testing.assert_array_equal(
-        keras.layers.TFSMLayer(str(small))(**inputs)["output_0"], expected(inputs)["output_0"]
-    )
+    saved = tf.train.list_variables(str(small / "variables" / "variables"))
+
+    assert sum(key.startswith("bert_layer") for key, _ in saved) == 2
+    for signature in ("serve", "serving_default"):
+        assert_same_answers(InSession(full, signature), Loaded(small, signature), tolerance=0)
 
 
 def test_shared_layers_are_stored_and_packed_once(tmp_path):
