@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+if __name__ == "__main__":  # TensorFlow reads this when it is imported.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 from model_modifier import cli, hub
 from model_modifier.cache import cache_folder
@@ -18,8 +19,9 @@ from model_modifier.evaluate import glue, options
 from model_modifier.evaluate.predictor import progress_bar
 from model_modifier.evaluate.tokens import Tokenizer, Tokens, pad
 
-import numpy as np  # isort: skip
-import tensorflow as tf  # isort: skip
+# isort: split
+import numpy as np
+import tensorflow as tf
 
 MODEL = "google-bert/bert-base-uncased"
 MAX_LENGTH = 128

@@ -1,6 +1,7 @@
 """How far one model's output lies from another's."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,13 @@ class Agreement:
     _squared_differences: float = 0.0
     _vectors: int = 0
     _cosines: float = 0.0
+
+    @classmethod
+    def of(cls, name: str, originals: Iterable[np.ndarray], fused: Iterable[np.ndarray]) -> "Agreement":
+        agreement = cls(name)
+        for rows in zip(originals, fused, strict=True):
+            agreement.add(*rows)
+        return agreement
 
     @property
     def rms_difference(self) -> float:

@@ -37,7 +37,7 @@ def make_windows(tokenizer: Tokenizer, questions: Sequence[Question], length: in
         raise RefusalError(
             f"a length of {length} is too short for a question and its context: use {MIN_WINDOW_LENGTH}+"
         )
-    windows = []
+    windows: list[Window] = []
     for index, question in enumerate(questions):
         (encoding,) = tokenizer.encodings([(question.text.strip(), question.context)])
         if 1 not in encoding.sequence_ids:

@@ -98,8 +98,8 @@ def _check_titles(path: Path, lines: list[str], delimiter: str, width: int) -> N
 def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
     """The place and cells of each row that is not blank, from line `start` on."""
     text = "\n".join(lines[start:])
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(text) else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
+    quote = None if delimiter == "\t" and _quotes_are_text(text) else '"'
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quotechar=quote, strict=True)
     line = start + 1
     try:
         for cells in reader:

@@ -105,7 +105,7 @@ class Tokenizer:
         """With each token's place in its text."""
         for text in texts:
             if _SURROGATE.search("".join(text)):
-                raise RefusalError(f"{ascii(text):.80} is not valid Unicode: check its encoding, and the locale")
+                raise RefusalError(f"{text!a:.80} is not valid Unicode: check its encoding, and the locale")
         return self.pipeline.encode_batch(list(texts))
 
 

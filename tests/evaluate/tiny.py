@@ -66,7 +66,7 @@ def save_pretrained(folder, head, **config):
     config = transformers.BertConfig(vocab_size=len(VOCABULARY), **sizes, **config)
     model = getattr(transformers, f"TFBert{hub.HEADS[head] or 'Model'}")(config)
     model.build_in_name_scope()
-    random = np.random.default_rng(3)
+    random = np.random.default_rng(6)  # A classifier from this seed gives both classes, and no near ties.
     for weight in model.weights:
         weight.assign(random.normal("gamma" in weight.name, 0.3 if weight.shape.rank == 2 else 0.05, weight.shape))
     model.save_pretrained(folder)

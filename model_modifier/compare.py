@@ -1,0 +1,215 @@
+"""Compares a fused model with its original on your own text: how much faster it is, and how far it differs."""
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from model_modifier import cli
+from model_modifier.errors import RefusalError
+from model_modifier.evaluate import options
+from model_modifier.evaluate.agreement import Agreement
+from model_modifier.evaluate.predictor import Predictor, Wiring, progress_bar
+from model_modifier.evaluate.tables import Text, read_texts
+from model_modifier.evaluate.tokens import Batch, Tokenizer
+from model_modifier.model import read_model
+from model_modifier.settings import settings_of
+
+FP32_TOLERANCE = 1e-3
+# int8 and bfloat16 err in proportion to the values, so their default is a share of an output's largest value.
+REDUCED_TOLERANCE_SHARE = 0.25
+PERCENTILES = (50, 90, 99)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`seconds` has the time of each batch, for "original" and "fused". `tolerances` is by output name."""
+
+    texts: int
+    batch_size: int
+    seconds: dict[str, list[float]]
+    outputs: Sequence[Agreement]
+    changed_texts: int | None
+    tolerances: dict[str, float]
+
+    @property
+    def speed_up(self) -> float:
+        return sum(self.seconds["original"]) / sum(self.seconds["fused"])
+
+    @property
+    def failures(self) -> list[Agreement]:
+        return [output for output in self.outputs if output.largest_difference > self.tolerances[output.name]]
+
+    def latency_ms(self, model: str) -> dict[str, float]:
+        return {f"p{rank}": 1000 * float(np.percentile(self.seconds[model], rank)) for rank in PERCENTILES}
+
+    def as_json(self) -> dict[str, Any]:
+        """A difference that is not finite is null."""
+        return {
+            "texts": self.texts,
+            "batch_size": self.batch_size,
+            "speed_up": self.speed_up,
+            "latency_ms": {model: self.latency_ms(model) for model in self.seconds},
+            "largest_difference": _finite(max(output.largest_difference for output in self.outputs)),
+            "changed_predictions": self.changed_texts,
+            "changed_share": None if self.changed_texts is None else self.changed_texts / self.texts,
+            "within_tolerance": not self.failures,
+            "outputs": {
+                output.name: {
+                    "largest_difference": _finite(output.largest_difference),
+                    "rms_difference": _finite(output.rms_difference),
+                    "mean_cosine": _finite(output.mean_cosine),
+                    "tolerance": self.tolerances[output.name],
+                }
+                for output in self.outputs
+            },
+        }
+
+    def __str__(self) -> str:
+        lines = [f"{self.texts} texts, {self.batch_size} a batch", f"speed-up: {self.speed_up:.2f}x"]
+        for model in self.seconds:
+            latencies = ", ".join(f"{rank} {ms:.1f}" for rank, ms in self.latency_ms(model).items())
+            lines.append(f"{model}, ms a batch: {latencies}")
+        lines += map(str, self.outputs)
+        if self.changed_texts is not None:
+            lines.append(f"texts with a changed prediction: {self.changed_texts / self.texts:.2%}")
+        return "\n".join(lines)
+
+
+def compare(
+    original: Path,
+    fused: Path,
+    texts: Sequence[Text],
+    *,
+    tokenizer: Path | None = None,
+    wiring: Wiring | None = None,
+    batch_size: int = 1,
+    max_length: int | None = None,
+    pad: bool = False,
+    tolerance: float | None = None,
+) -> Comparison:
+    """Gives each batch to both models in turn, so that they meet the same load. Padded positions are not compared."""
+    stored = {"original": read_model(original), "fused": read_model(fused)}
+    is_reduced = any(each.quantization or each.bfloat16 for model in stored.values() for each in settings_of(model))
+    encoder = Tokenizer.load(tokenizer or original)
+    models = {label: Predictor(model, wiring, encoder.pad_id) for label, model in stored.items()}
+    reference, candidate = models.values()
+    names = [name for name in reference.outputs if name in candidate.outputs]
+    if not names:
+        raise RefusalError(f"{original} and {fused} have no output in common: give a model and its own fused copy")
+    if lacking := sorted(set(reference.outputs) - set(names)):
+        print(f"note: {fused} lacks {', '.join(lacking)}", file=sys.stderr)
+
+    shaped = candidate if candidate.length or candidate.batch_size else reference
+    length, batch_size = shaped.max_length(max_length, encoder.max_length), shaped.batch_size or batch_size
+    rows = encoder.encode(texts, length)
+    for model in models.values():
+        model.call(shaped.pad(rows[:1]), names)
+
+    seconds: dict[str, list[float]] = {label: [] for label in models}
+    agreements, changed = [Agreement(name) for name in names], 0
+    with progress_bar(len(rows)) as bar:
+        for start in range(0, len(rows), batch_size):
+            part = rows[start : start + batch_size]
+            batch = shaped.pad(part, length if pad else None)
+            outputs = [_timed_call(model, batch, names, seconds[label]) for label, model in models.items()]
+            changed += sum(_changes(reference, batch, len(part), agreements, *outputs))
+            bar.update(len(part))
+
+    tolerances = {each.name: _tolerance(tolerance, each, is_reduced) for each in agreements}
+    has_predictions = any(each.predictions for each in agreements)
+    return Comparison(len(rows), batch_size, seconds, agreements, changed if has_predictions else None, tolerances)
+
+
+def _timed_call(model: Predictor, batch: Batch, names: Sequence[str], seconds: list[float]) -> dict[str, np.ndarray]:
+    start = time.perf_counter()
+    outputs = model.call(batch, names)
+    seconds.append(time.perf_counter() - start)
+    return outputs
+
+
+def _changes(
+    model: Predictor,
+    batch: Batch,
+    count: int,
+    agreements: Sequence[Agreement],
+    original: dict[str, np.ndarray],
+    fused: dict[str, np.ndarray],
+) -> Iterator[bool]:
+    """Adds the first `count` rows to the agreements, and tells for each whether any prediction changed."""
+    for name, value in original.items():
+        if np.shape(value) != np.shape(fused[name]):
+            raise RefusalError(f"the models differ in the shape of {name}: {value.shape} and {fused[name].shape}")
+    for row in range(count):
+        changes = [
+            each.add(*(model.unpadded(each.name, outputs[each.name], batch, row) for outputs in (original, fused)))
+            for each in agreements
+        ]
+        yield any(changes)
+
+
+def _tolerance(given: float | None, output: Agreement, is_reduced: bool) -> float:
+    if given is not None:
+        return given
+    return REDUCED_TOLERANCE_SHARE * output.largest_value if is_reduced else FP32_TOLERANCE
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _tolerance_flag(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return float(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m model_modifier.compare", description=__doc__)
+    parser.add_argument("original", type=Path, metavar="ORIGINAL", help="a SavedModel or frozen graph")
+    parser.add_argument("fused", type=Path, metavar="FUSED", help="what `replace` made of it")
+    parser.add_argument(
+        "--text", type=Path, required=True, metavar="FILE", help="one text or tab-separated pair a line"
+    )
+    parser.add_argument("--batch-size", type=options.positive_int, default=1, metavar="N", help="default: 1")
+    parser.add_argument("--max-length", type=options.positive_int, metavar="N", help="default: the model's limit")
+    parser.add_argument("--pad", action="store_true", help="pad to --max-length, and not to each batch's longest text")
+    parser.add_argument(
+        "--tolerance",
+        type=_tolerance_flag,
+        help=f"exit with 1 past this absolute difference (default: {FP32_TOLERANCE}; for int8 and bfloat16, "
+        f"{REDUCED_TOLERANCE_SHARE} of the output's largest value)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    options.add_wiring_flags(parser)
+    args = parser.parse_args(argv)
+
+    comparison = compare(
+        args.original,
+        args.fused,
+        read_texts(args.text),
+        tokenizer=args.tokenizer,
+        wiring=options.wiring(args),
+        batch_size=args.batch_size,
+        max_length=args.max_length,
+        pad=args.pad,
+        tolerance=args.tolerance,
+    )
+    print(json.dumps(comparison.as_json(), indent=2) if args.json else comparison)
+    for output in comparison.failures:
+        limit = comparison.tolerances[output.name]
+        print(
+            f"{output.name} differs by {output.largest_difference:.2g}, past the tolerance {limit:.2g}", file=sys.stderr
+        )
+    return 1 if comparison.failures else 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

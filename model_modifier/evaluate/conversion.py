@@ -1,0 +1,118 @@
+"""Goes from a Hub name or a path to a model that is ready to run. What comes from the Hub is kept in the cache."""
+
+import dataclasses
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from model_modifier import hub
+from model_modifier.cache import cache_folder
+from model_modifier.errors import RefusalError
+from model_modifier.evaluate.predictor import Predictor, Wiring
+from model_modifier.evaluate.text_model import TextModel
+from model_modifier.evaluate.tokens import Tokenizer
+from model_modifier.model import Model, read_model
+from model_modifier.model.stored import graph_file_in
+from model_modifier.replace import replace
+from model_modifier.settings import Settings, apply_settings, settings_of
+
+_SWITCHES = ("quantization", "bfloat16", "skip_padding")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A Hub model is fused unless `original`. A model on disk runs as it is, with these settings added if it is
+    fused; if it is not, a precision or `always_fuse` fuses it. The files on disk never change.
+    """
+
+    original: bool = False
+    quantization: bool = False
+    bfloat16: bool = False
+    skip_padding: bool = False
+    static_shape: tuple[int, int] | None = None
+    always_fuse: bool = False
+
+    def __post_init__(self) -> None:
+        if self.original and self.is_reduced:
+            raise RefusalError("the original model runs in fp32 only: leave out --original or the precision")
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.quantization or self.bfloat16
+
+    @property
+    def suffix(self) -> str:
+        shape = f"-{self.static_shape[0]}x{self.static_shape[1]}" if self.static_shape else ""
+        return "".join(f"-{name}" for name in _SWITCHES if getattr(self, name)) + shape
+
+
+def open_model(
+    name: str | Path,
+    conversion: Conversion | None = None,
+    wiring: Wiring | None = None,
+    tokenizer: Path | None = None,
+    lower_case: bool | None = None,
+    variant: hub.Variant | None = None,
+) -> TextModel:
+    """`name` is a Hub name, a `transformers` folder, a SavedModel or a frozen graph."""
+    conversion = conversion or Conversion()
+    path = locate(name, conversion, variant)
+    model = read_model(path)
+    vocabulary = Tokenizer.load(tokenizer or path, lower_case)
+    model = _adjusted(model, conversion)
+    return TextModel(Predictor(model, wiring, vocabulary.pad_id), vocabulary, model.graph_file.parent, _describe(model))
+
+
+def locate(name: str | Path, conversion: Conversion, variant: hub.Variant | None = None) -> Path:
+    """The path itself, if it holds a TensorFlow model; else the cached conversion of a `transformers` model."""
+    path, variant = Path(name), variant or hub.Variant()
+    if is_tensorflow_model(path):
+        return path / hub.FROZEN_GRAPH if (path / hub.FROZEN_GRAPH).is_file() else path
+    source = hub.Source.find(name)
+    if conversion.original:
+        return hub.export(source, variant=variant)
+    key = f"{Path(source.name).name}-{source.revision[:12]}{variant.suffix}{conversion.suffix}"
+    fused = cache_folder() / "fused" / key
+    if not graph_file_in(fused):
+        stock = hub.export(source, variant=variant)
+        print(f"Fusing it into {fused}", file=sys.stderr)
+        _fuse(stock, fused, conversion)
+    return fused
+
+
+def is_tensorflow_model(path: Path) -> bool:
+    """Whether the path exists and is anything but a folder of `transformers` weights."""
+    is_pretrained = (path / "config.json").is_file() and not (graph_file_in(path) or (path / hub.FROZEN_GRAPH).exists())
+    return path.exists() and not is_pretrained
+
+
+def _adjusted(model: Model, conversion: Conversion) -> Model:
+    """The model with the settings that were asked for, in memory only."""
+    if settings_of(model):
+        if conversion.original:
+            raise RefusalError(f"{model.path} is fused already: name the original model itself")
+        apply_settings(model, Settings(**{name: True for name in _SWITCHES if getattr(conversion, name)}))
+    elif conversion.is_reduced or conversion.always_fuse:
+        with tempfile.TemporaryDirectory() as folder:
+            graph_file = Path(folder, "fused.pb")
+            _fuse(model.path, graph_file, conversion)
+            return dataclasses.replace(read_model(graph_file), path=model.path, graph_file=model.graph_file)
+    return model
+
+
+def _describe(model: Model) -> str:
+    stored = settings_of(model)
+    precisions = {"int8": any(each.quantization for each in stored), "bfloat16": any(each.bfloat16 for each in stored)}
+    return f"fused {'+'.join(name for name, used in precisions.items() if used) or 'fp32'}" if stored else "original"
+
+
+def _fuse(model: Path, output: Path, conversion: Conversion) -> None:
+    replace(
+        model,
+        output,
+        quantization=conversion.quantization,
+        bfloat16=conversion.bfloat16,
+        skip_padding=conversion.skip_padding,
+        static_shape=conversion.static_shape,
+    )
