@@ -51,8 +51,8 @@ class Writer {
       : layer_(layer), a_(layer.architecture()), source_(source) {}
 
   void WriteNorm(size_t norm, Parameter scale) const {
-    CopyVector(source_.parameters[scale], a_.hidden, 1, layer_.norm_scale(norm));
-    CopyVector(source_.parameters[scale + 1], a_.hidden, 0, layer_.norm_shift(norm));
+    CopyParameter(scale, layer_.norm_scale(norm), {1, 0, 0}, /*absent=*/1);
+    CopyParameter(scale + 1, layer_.norm_shift(norm), {1, 0, 0});
   }
 
   void WriteDense(Part part, Parameter kernel) const {
@@ -73,18 +73,12 @@ class Writer {
                                           : Extents{weights.stride, 1, 0});
       CopyParameter(kernel + 1, bias, {1, 0, 0});
     }
-    std::vector<float> means(stored.depth), deviations(stored.depth);
-    Guess(part, means.data(), deviations.data());
-    StoreDense(weights.data, bias, {means.data(), deviations.data()}, stored);
+    StoreDense(weights.data, bias, source_.calibration.Slice(a_.FirstChannel(part), a_.Depth(part)), stored);
   }
 
  private:
-  static void CopyVector(const View& view, size_t size, float absent, float* out) {
-    Copy(view, {size, 1, 1}, absent, out, {1, 0, 0});
-  }
-
-  void CopyParameter(size_t parameter, float* out, Extents strides) const {
-    Copy(source_.parameters[parameter], ExtentsOf(a_, Parameter(parameter)), 0, out, strides);
+  void CopyParameter(size_t parameter, float* out, Extents strides, float absent = 0) const {
+    Copy(source_.parameters[parameter], ExtentsOf(a_, Parameter(parameter)), absent, out, strides);
   }
 
   void MeasureKeys(Rows kernel, const float* bias) const {
@@ -101,26 +95,6 @@ class Writer {
       layer_.key_kernel_norms()[head] = std::sqrt(kernel_squares);
       layer_.key_bias_norms()[head] = std::sqrt(bias_squares);
     }
-  }
-
-  // Each input channel's mean and deviation: as calibrated, or else the shift and scale of the norm that it comes from.
-  void Guess(Part part, float* means, float* deviations) const {
-    const size_t depth = a_.Depth(part);
-    if (source_.calibration.means) {
-      std::copy_n(source_.calibration.means + a_.FirstChannel(part), depth, means);
-      std::copy_n(source_.calibration.deviations + a_.FirstChannel(part), depth, deviations);
-      return;
-    }
-    View scale{}, shift{};
-    if (part == kQkv && !a_.norm_first) {
-      scale = source_.input_scale, shift = source_.input_shift;
-    } else if (part == kQkv || part == kUp) {
-      const Parameter norm = part == kUp && a_.norm_first ? kNorm2Scale : kNorm1Scale;
-      scale = source_.parameters[norm], shift = source_.parameters[norm + 1];
-    }
-    CopyVector(scale, depth, 1, deviations);
-    CopyVector(shift, depth, 0, means);
-    std::transform(deviations, deviations + depth, deviations, [](float value) { return std::abs(value); });
   }
 
   const StoredLayer& layer_;

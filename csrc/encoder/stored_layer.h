@@ -45,8 +45,6 @@ struct View {
 
 struct LayerSource {
   View parameters[kParameterCount];
-  // The norm that the layer's input comes from, if any: without calibration, int8 takes its hints from norms.
-  View input_scale, input_shift;
   ChannelHints calibration;  // over all of the layer's channels
 };
 

@@ -31,12 +31,11 @@ struct alignas(64) TileConfig {
 template <class F>
 struct Amx : F {
   static constexpr bool kOwnTile = true;
-  static constexpr size_t kStep = 2 * F::kGroup;  // of the prefetcher
-  static constexpr size_t kTileDepth = kTileBytes / sizeof(typename F::Value);
+  static constexpr size_t kStep = kTileBytes / sizeof(typename F::Value);
   using Lane = hn::TFromV<typename F::Sum>;
 
   static HWY_INLINE void Tile(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,
-                              const Target& target, Prefetcher& prefetcher) {
+                              const Target& target, Prefetcher<Amx>& prefetcher) {
     constexpr size_t kRowStride = sizeof(*rows), kPanelStride = 4 * kAmxSide;
     const bool has_lower_half = count > kTileSide;
     alignas(64) Lane sums[kAmxSide][kAmxSide];
@@ -46,8 +45,8 @@ struct Amx : F {
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
-    for (size_t k = 0; k < depth; k += kTileDepth) {
-      for (size_t i = 0; i < kTileDepth; i += kStep) prefetcher.Advance();
+    for (size_t k = 0; k < depth; k += kStep) {
+      prefetcher.Advance();
       _tile_loadd(4, rows[0].values + k, kRowStride);
       _tile_loadd(6, block.values + k * kAmxSide, kPanelStride);
       MM_TILE_DOT(0, 4, 6)

@@ -33,9 +33,14 @@ struct StoredDense {
   void* values() const { return bias() + FloatCount(); }
 };
 
-// What is known about each input channel, as [depth] or null. int8 uses it to lower its error.
+// What calibration found for each of `count` input channels, which is 0 without it. int8 uses it to lower its error.
 struct ChannelHints {
   const float *means, *deviations;
+  size_t count;
+
+  ChannelHints Slice(size_t first, size_t size) const {
+    return count ? ChannelHints{means + first, deviations + first, size} : *this;
+  }
 };
 
 // Fills `stored` from float `weights` [depth, columns], which it may overwrite, and `bias` [columns].

@@ -12,7 +12,7 @@ template <size_t R, size_t V, class Value>
 HWY_INLINE void FloatStep(Floats (&sums)[R][V], const Value& value, const float* vectors) {
   OuterProduct(
       sums, [&](size_t r) { return Splat(value(r)); }, [&](size_t v) { return Load(vectors + v * kLanes); },
-      [](Floats x, Floats w, Floats sum) { return hn::MulAdd(x, w, sum); });
+      [](Floats x, Floats w, Floats sum) { return Accumulate(x, w, sum); });
 }
 
 constexpr size_t kPanelVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
@@ -108,7 +108,7 @@ struct Winograd : Format<float, float, Floats, kHas32Registers ? 8 : 4, 2> {
       const Floats x0 = Splat(rows[r].values[k]), x1 = Splat(rows[r].values[k + 1]);
       UNROLL
       for (size_t v = 0; v < kVectors; ++v) {
-        sums[r][v] = Pinned(hn::MulAdd(hn::Add(x0, w1[v]), hn::Add(x1, w0[v]), sums[r][v]));
+        sums[r][v] = Accumulate(hn::Add(x0, w1[v]), hn::Add(x1, w0[v]), sums[r][v]);
       }
     }
     UNROLL

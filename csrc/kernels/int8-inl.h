@@ -132,37 +132,39 @@ struct Int8 : Int8Quads<kPanelRows, kPanelVectors> {
   }
 };
 #else
-// Pairs of products come as int16. kQuadLimit lets two of those be added before they are widened, which takes three
-// multiplying instructions for eight channels in place of four.
+// Pairs of products come as int16. kOctetLimit lets four of those be added before they are widened, which takes five
+// multiplying instructions for sixteen channels in place of eight.
 struct Int8 : Int8Quads<kHas32Registers ? 8 : 4, 2> {
-  static constexpr size_t kStep = 8;
+  static constexpr size_t kStep = 16, kQuads = kStep / 4;
+  static constexpr size_t kHeld = kHas32Registers ? kQuads * kVectors : 3;  // weight vectors that get a register
 
   template <size_t R>
   static HWY_INLINE void Step(const Row* rows, size_t k, const int8_t* weights, Ints (&sums)[R][kVectors]) {
     const hn::Repartition<int16_t, decltype(di)> d16;
     const hn::Repartition<int8_t, decltype(di)> d8;
     const hn::RebindToUnsigned<decltype(d8)> du8;
-    const auto load = [&](size_t half, size_t v) {
-      return hn::LoadU(d8, weights + 4 * (half * kColumns + v * kLanes));
-    };
-    const auto splat = [&](size_t r, size_t half) {
-      return hn::BitCast(du8, SplatWord(reinterpret_cast<const std::byte*>(rows[r].values + k + 4 * half)));
-    };
-    // With sixteen registers there is room for three of the four weight vectors.
-    const auto w00 = Pinned(load(0, 0)), w01 = Pinned(load(0, 1)), w10 = Pinned(load(1, 0));
-    const auto add = [&](Ints sum, auto first, auto x, auto w) {
-      const auto quads = hn::Add(first, hn::SatWidenMulPairwiseAdd(d16, x, w));
-      return Pinned(hn::Add(sum, hn::WidenMulPairwiseAdd(di, quads, hn::Set(d16, 1))));
-    };
+    const auto load = [&](size_t i) { return hn::LoadU(d8, weights + 4 * kLanes * i); };
+    decltype(load(0)) held[kHeld];
+    UNROLL
+    for (size_t i = 0; i < kHeld; ++i) held[i] = Pinned(load(i));
     UNROLL
     for (size_t r = 0; r < R; ++r) {
-      const auto x0 = splat(r, 0);
-      const auto first0 = Pinned(hn::SatWidenMulPairwiseAdd(d16, x0, w00));
-      const auto first1 = Pinned(hn::SatWidenMulPairwiseAdd(d16, x0, w01));
-      const auto x1 = splat(r, 1);
-      sums[r][0] = add(sums[r][0], first0, x1, w10);
-      asm volatile("" : "+r"(weights));
-      sums[r][1] = add(sums[r][1], first1, x1, load(1, 1));
+      asm volatile("" : "+r"(weights));  // so that the others are loaded again, not spilled
+      hn::Vec<decltype(d16)> octets[kVectors];
+      UNROLL
+      for (size_t quad = 0; quad < kQuads; ++quad) {
+        const auto x = hn::BitCast(du8, SplatWord(reinterpret_cast<const std::byte*>(rows[r].values + k + 4 * quad)));
+        UNROLL
+        for (size_t v = 0; v < kVectors; ++v) {
+          const size_t i = quad * kVectors + v;
+          const auto pairs = hn::SatWidenMulPairwiseAdd(d16, x, i < kHeld ? held[i] : load(i));
+          octets[v] = Pinned(quad ? hn::Add(octets[v], pairs) : pairs);
+        }
+      }
+      UNROLL
+      for (size_t v = 0; v < kVectors; ++v) {
+        sums[r][v] = Accumulate(hn::WidenMulPairwiseAdd(di, octets[v], hn::Set(d16, 1)), sums[r][v]);
+      }
     }
   }
 };

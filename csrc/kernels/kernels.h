@@ -23,11 +23,11 @@ constexpr size_t BlockSize(size_t depth, size_t begin) { return depth - begin < 
 
 // int8 rotates each block by Hadamard matrices of this order: the largest power of two that divides its size.
 constexpr size_t RotationSize(size_t block_size) { return block_size & (~block_size + 1); }
-// int8 activations lie within ±kActivationLimit. Of each eight weights, the four at {0, 1, 4, 5} and the four at
-// {2, 3, 6, 7} each have positive parts, and negative parts, that sum to at most kQuadLimit. AVX2 can therefore add
-// four products in an int16 without saturating. The two limits split those 16 bits so that both errors are alike.
-inline constexpr int kActivationLimit = 100;
-inline constexpr int kQuadLimit = 32767 / (2 * kActivationLimit);
+// int8 activations lie within ±kActivationLimit. Each sixteen weights form two octets, {0, 1, 4, 5, 8, 9, 12, 13} and
+// the rest, and an octet's positive parts, like its negative parts, sum to at most kOctetLimit. AVX2 can therefore add
+// eight products in an int16 without saturating. The two limits split those 16 bits so that both errors are alike.
+inline constexpr int kActivationLimit = 84;
+inline constexpr int kOctetLimit = 32767 / (2 * kActivationLimit);
 
 struct Rows {
   float* data;

@@ -83,33 +83,37 @@ void Pack(const Matrix& matrix, std::byte* packed) {
 }
 
 // Walks through the next block of weights while the tiles of this one are computed.
+template <class F>
 struct Prefetcher {
+  // Lines a step: enough that the tiles of sixteen rows cover a block.
+  static constexpr size_t kLines =
+      DivideUp(F::kStep * F::kColumns * sizeof(typename F::Weight) * HWY_MIN(F::kRows, size_t{16}), 16 * 64);
   uintptr_t next, stride;
+
   HWY_INLINE void Advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    UNROLL
+    for (size_t i = 0; i < kLines; ++i) __builtin_prefetch(reinterpret_cast<const void*>(next + 64 * i), 0, 2);
     next += stride;
   }
 };
 
-// Where a tile's sums go: out = (out or 0) + (bias or 0) + sums, once they are scaled.
+// Where a tile's sums go: out = base + sums, once they are scaled. The base is `out` itself, or the bias in every row.
 struct Target {
-  Rows out;
-  const float* bias;
-  bool accumulate;
+  Rows out, base;
 
   template <class F>
   HWY_INLINE void Add(const typename F::Row& row, const typename F::Block& block, size_t r, size_t v,
                       typename F::Sum sum) const {
-    float* to = out[r] + v * kLanes;
-    Floats total = accumulate ? Load(to) : hn::Zero(df);
-    if (bias) total = hn::Add(total, Load(bias + v * kLanes));
+    const Floats before = Load(base[r] + v * kLanes);
     if constexpr (F::kScaled) {
-      total = hn::MulAdd(hn::Mul(ToFloats(sum), Load(block.scales + v * kLanes)), Splat(row.scale), total);
+      const Floats scale = hn::Mul(Splat(row.scale), Load(block.scales + v * kLanes));
+      Store(hn::MulAdd(ToFloats(sum), scale, before), out[r] + v * kLanes);
     } else {
-      total = hn::Add(total, sum);
+      Store(hn::Add(before, sum), out[r] + v * kLanes);
     }
-    Store(total, to);
   }
+
+  HWY_INLINE void Advance(size_t rows) { out = out.From(rows, 0), base = base.From(rows, 0); }
 
   static HWY_INLINE Floats ToFloats(Floats v) { return v; }
   static HWY_INLINE Floats ToFloats(Ints v) { return hn::ConvertTo(df, v); }
@@ -117,7 +121,7 @@ struct Target {
 
 template <class F, size_t R>
 HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Block& block, size_t depth,
-                             const Target& target, Prefetcher& prefetcher) {
+                             const Target& target, Prefetcher<F>& prefetcher) {
   typename F::Sum sums[R][F::kVectors];
   UNROLL
   for (size_t r = 0; r < R; ++r) {
@@ -125,10 +129,11 @@ HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Bloc
     UNROLL
     for (size_t v = 0; v < F::kVectors; ++v) sums[r][v] = F::Start(rows[r], block, v);
   }
-  for (size_t k = 0; k < depth; k += F::kStep) {
+  size_t k = 0;
+  do {
     prefetcher.Advance();
     F::Step(rows, k, block.values + k * F::kColumns, sums);
-  }
+  } while ((k += F::kStep) < depth);
   UNROLL
   for (size_t r = 0; r < R; ++r) {
     UNROLL
@@ -139,38 +144,44 @@ HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Bloc
 // One block of weights, which stays in L1, against all the rows.
 template <class F>
 HWY_NOINLINE void MultiplyBlock(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,
-                                Target target, Prefetcher prefetcher) {
-  for (size_t r = 0; r < count; r += F::kRows, target.out = target.out.From(F::kRows, 0)) {
-    const size_t tile_rows = HWY_MIN(F::kRows, count - r);
-    if constexpr (F::kOwnTile) {
-      F::Tile(rows + r, tile_rows, block, depth, target, prefetcher);
-    } else {
-      WithCount<F::kRows>(tile_rows, [&](auto n) __attribute__((always_inline)) {
-        RegisterTile<F, n.value>(rows + r, block, depth, target, prefetcher);
-      });
+                                Target target, Prefetcher<F> prefetcher) {
+  if constexpr (F::kOwnTile) {
+    for (size_t r = 0; r < count; r += F::kRows, target.Advance(F::kRows)) {
+      F::Tile(rows + r, HWY_MIN(F::kRows, count - r), block, depth, target, prefetcher);
     }
+  } else {
+    for (; count >= F::kRows; count -= F::kRows, rows += F::kRows, target.Advance(F::kRows)) {
+      RegisterTile<F, F::kRows>(rows, block, depth, target, prefetcher);
+    }
+    WithCount<F::kRows - 1>(count, [&](auto n) __attribute__((always_inline)) {
+      RegisterTile<F, n.value>(rows, block, depth, target, prefetcher);
+    });
   }
 }
 
 template <class F>
 void Multiply(const Product& p) {
   alignas(64) typename F::Block staged;
+  for (size_t r = 0; p.accumulate && r < p.rows; ++r) {
+    float* out = p.out[r];
+    const float* bias = p.bias + p.first_column;
+    for (size_t c = 0, end = p.columns; c < end; c += kLanes) Store(hn::Add(Load(out + c), Load(bias + c)), out + c);
+  }
   const auto weights = [&](size_t channel, size_t column) {
     return p.weights + PackedOffset<F>(p.depth, p.all_columns, channel, p.first_column + column);
   };
   for (size_t channel = 0; channel < p.depth; channel += kBlock) {
     const auto* rows = As<typename F::Row>(p.input.At(channel / kBlock, p.first_row));
     const size_t depth = BlockSize(p.depth, channel), steps = DivideUp(p.rows, F::kRows) * (depth / F::kStep);
-    const size_t stride = HWY_MIN(size_t{64}, DivideUp(F::Packed::Bytes(depth), steps));
+    const size_t stride = HWY_MIN(64 * Prefetcher<F>::kLines, DivideUp(F::Packed::Bytes(depth), steps));
     for (size_t column = 0; column < p.columns; column += F::kColumns) {
       // After the last block comes, most likely, the same thread's product with the columns to the right.
       const std::byte* next = column + F::kColumns < p.columns ? weights(channel, column + F::kColumns)
                               : channel + kBlock < p.depth     ? weights(channel + kBlock, 0)
                                                                : weights(0, p.columns);
-      const float* bias = channel == 0 ? p.bias + p.first_column + column : nullptr;
+      const Rows out = p.out.From(0, column), bias{const_cast<float*>(p.bias) + p.first_column + column, 0};
       MultiplyBlock<F>(rows, p.rows, F::Stage(*As<typename F::Packed>(weights(channel, column)), depth, staged), depth,
-                       {p.out.From(0, column), bias, p.accumulate || channel > 0},
-                       {reinterpret_cast<uintptr_t>(next), stride});
+                       {out, p.accumulate || channel > 0 ? out : bias}, {reinterpret_cast<uintptr_t>(next), stride});
     }
   }
 }
@@ -180,10 +191,10 @@ template <class F>
 double Spin(size_t repeats) {
   static typename F::Row rows[F::kRows];
   alignas(64) static typename F::Block block;
-  float out[F::kRows * F::kColumns];
+  float out[F::kRows * F::kColumns] = {};
   for (size_t i = 0; i < repeats; ++i) {
     asm volatile("" : : "r"(rows), "r"(&block), "r"(out) : "memory");
-    MultiplyBlock<F>(rows, F::kRows, block, kBlock, {{out, F::kColumns}, nullptr, false},
+    MultiplyBlock<F>(rows, F::kRows, block, kBlock, {{out, F::kColumns}, {out, F::kColumns}},
                      {reinterpret_cast<uintptr_t>(&block), 0});
   }
   return 2.0 * static_cast<double>(repeats * F::kRows * F::kColumns * kBlock);
@@ -215,7 +226,7 @@ HWY_INLINE void OuterProduct(Sum (&sums)[R][V], const Row& row, const Weight& we
   for (size_t r = 0; r < R; ++r) {
     const auto x = row(r);
     UNROLL
-    for (size_t v = 0; v < V; ++v) sums[r][v] = Pinned(multiply_add(x, weights[v], sums[r][v]));
+    for (size_t v = 0; v < V; ++v) sums[r][v] = multiply_add(x, weights[v], sums[r][v]);
   }
 }
 
@@ -224,7 +235,8 @@ template <size_t R, size_t V, class Sum, class Row, class Weight, class Dot>
 HWY_INLINE void GroupProduct(Sum (&sums)[R][V], const Row* rows, size_t k, const Weight* weights, const Dot& dot) {
   OuterProduct(
       sums, [&](size_t r) { return SplatWord(reinterpret_cast<const std::byte*>(rows[r].values + k)); },
-      [&](size_t v) { return hn::LoadU(di, reinterpret_cast<const int32_t*>(weights) + v * kLanes); }, dot);
+      [&](size_t v) { return hn::LoadU(di, reinterpret_cast<const int32_t*>(weights) + v * kLanes); },
+      [&](Ints x, Ints w, Sum sum) { return Pinned(dot(x, w, sum)); });
 }
 
 }  // namespace

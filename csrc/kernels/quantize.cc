@@ -13,18 +13,20 @@
 namespace model_modifier {
 namespace {
 
-// Raises each size to at least `share` of their root mean square, or to 1 if all are 0.
-void RaiseSmallest(std::vector<float>& sizes, float share) {
+// Raises each size to at least `share` of their root mean square, which it returns. If all are 0, that counts as 1.
+float RaiseSmallest(std::vector<float>& sizes, float share) {
   const double squares = std::inner_product(sizes.begin(), sizes.end(), sizes.begin(), 0.0);
-  const float floor = squares > 0 ? share * static_cast<float>(std::sqrt(squares / sizes.size())) : 1;
-  for (float& size : sizes) size = std::max(size, floor);
+  const float typical = squares > 0 ? static_cast<float>(std::sqrt(squares / sizes.size())) : 1;
+  for (float& size : sizes) size = std::max(size, share * typical);
+  return typical;
 }
 
 // After the rotation, both rounding errors grow with ‖(x - c)·F‖·‖F⁻¹·W‖, which is least when each factor squared is
-// its channel's weight norm over its deviation. Channels that look tiny are not trusted to stay so. The random signs
-// keep an input of one sign from piling up in the first rotated channel.
+// its channel's weight norm over its deviation. Channels that look tiny are not trusted to stay so. Without
+// calibration, the best guess is that training gave large channels small weights; a norm's scale and shift predict
+// less. The random signs keep an input of one sign from piling up in the first rotated channel.
 void Balance(Rows weights, ChannelHints hints, const StoredDense& stored) {
-  std::vector<float> norms(stored.depth), deviations(stored.depth, 1);
+  std::vector<float> norms(stored.depth), deviations(stored.depth);
   for (size_t k = 0; k < stored.depth; ++k) {
     float squares[kPadding] = {};
     for (size_t first = 0; first < stored.columns; first += kPadding) {
@@ -32,13 +34,17 @@ void Balance(Rows weights, ChannelHints hints, const StoredDense& stored) {
     }
     norms[k] = std::sqrt(std::accumulate(squares, squares + kPadding, 0.0f));
   }
-  if (hints.deviations) std::copy_n(hints.deviations, stored.depth, deviations.begin());
-  RaiseSmallest(norms, 0.01f);
-  RaiseSmallest(deviations, 0.5f);
+  const float typical_norm = RaiseSmallest(norms, 0.01f);
+  if (hints.count) {
+    std::copy_n(hints.deviations, hints.count, deviations.begin());
+    RaiseSmallest(deviations, 0.5f);
+  } else {
+    for (size_t k = 0; k < stored.depth; ++k) deviations[k] = std::clamp(typical_norm / norms[k], 0.5f, 4.0f);
+  }
   std::mt19937 signs;
   float* bias = stored.bias();
   for (size_t k = 0; k < stored.depth; ++k) {
-    const float centre = stored.centres()[k] = hints.means ? hints.means[k] : 0;
+    const float centre = stored.centres()[k] = k < hints.count ? hints.means[k] : 0;
     const float factor = stored.factors()[k] = std::sqrt(norms[k] / deviations[k]) * (signs() & 1 ? -1 : 1);
     const float inverse = 1 / (factor * RotationSize(BlockSize(stored.depth, k / kBlock * kBlock)));
     for (size_t c = 0; c < stored.columns; ++c) {
@@ -64,16 +70,18 @@ void Rotate(Strip& strip, size_t depth) {
   }
 }
 
-// The smallest scale for each column that keeps every weight within ±127 and every quad within kQuadLimit.
+// The smallest scale for each column that keeps every weight within ±127 and every octet within kOctetLimit.
 void FindScales(const Strip& strip, size_t depth, float* scales) {
-  constexpr float kRoom = kQuadLimit - 2;  // rounding adds up to a half to each of four
+  constexpr float kRoom = kOctetLimit - 4;  // rounding adds up to a half to each of eight
   float least[kPadding] = {};
-  for (size_t k = 0; k < depth; k += k % 8 ? 6 : 2) {
+  for (size_t k = 0; k < depth; k += k % 16 ? 14 : 2) {
     for (size_t c = 0; c < kPadding; ++c) {
-      const float w0 = strip[k][c], w1 = strip[k + 1][c], w2 = strip[k + 4][c], w3 = strip[k + 5][c];
-      const float a0 = std::abs(w0), a1 = std::abs(w1), a2 = std::abs(w2), a3 = std::abs(w3);
-      const float larger_part = (a0 + a1 + a2 + a3 + std::abs(w0 + w1 + w2 + w3)) / 2;
-      const float largest = std::max(std::max(a0, a1), std::max(a2, a3));
+      float sum = 0, magnitudes = 0, largest = 0;
+      for (size_t i = 0; i < 8; ++i) {
+        const float weight = strip[k + i / 2 * 4 + i % 2][c];
+        sum += weight, magnitudes += std::abs(weight), largest = std::max(largest, std::abs(weight));
+      }
+      const float larger_part = (magnitudes + std::abs(sum)) / 2;
       least[c] = std::max(std::max(larger_part * (1 / kRoom), largest * (1.0f / 127)), least[c]);
     }
   }

@@ -51,6 +51,25 @@ HWY_INLINE V Pinned(V v) {
   return v;
 }
 
+// sum + a·b in the register of `sum`. Left to choose, GCC overwrites a factor and spends moves on undoing that.
+HWY_INLINE Floats Accumulate(Floats a, Floats b, Floats sum) {
+#if HWY_ARCH_X86 && HWY_NATIVE_FMA
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+#else
+  return Pinned(hn::MulAdd(a, b, sum));
+#endif
+}
+
+HWY_INLINE Ints Accumulate(Ints term, Ints sum) {
+#if HWY_ARCH_X86 && HWY_NATIVE_FMA
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sum.raw) : "v"(term.raw));
+  return sum;
+#else
+  return Pinned(hn::Add(term, sum));
+#endif
+}
+
 template <class T>
 HWY_INLINE const T* As(const std::byte* bytes) {
   return reinterpret_cast<const T*>(bytes);

@@ -70,24 +70,22 @@ std::vector<Weight> ReadWeights(OpKernelContext* context, const Settings& settin
 // Everything that a packed layer depends on, with each weight as its hash.
 using LayerKey = std::vector<uint64_t>;
 
-// The views that layer `index` is made from: its own and, for int8's hints, the norm before it.
+// The views that layer `index` is made from.
 std::vector<WeightView> ViewsOf(const Settings& settings, size_t index) {
   if (settings.compact()) return {{settings.compact_layers[index], 0, {}}};
   const WeightView* first = &settings.views[index * kParameterCount];
-  std::vector<WeightView> views(first, first + kParameterCount);
-  if (index > 0 && settings.precisions[index] == Precision::kInt8) views.insert(views.end(), first - 2, first);
-  return views;
+  return {first, first + kParameterCount};
 }
 
 ChannelHints CalibrationOf(const Settings& settings, size_t index) {
   if (settings.channel_means.empty() || settings.precisions[index] != Precision::kInt8) return {};
   const size_t first = index * settings.channels();
-  return {settings.channel_means.data() + first, settings.channel_deviations.data() + first};
+  return {settings.channel_means.data() + first, settings.channel_deviations.data() + first, settings.channels()};
 }
 
 LayerKey KeyOf(const Settings& settings, const std::vector<uint64_t>& hashes, size_t index) {
   const Architecture& a = settings.architecture;
-  LayerKey key = {a.hidden, a.heads, a.head_size, a.intermediate, a.norm_first, uint64_t(settings.precisions[index])};
+  LayerKey key = {a.hidden, a.heads, a.head_size, a.intermediate, uint64_t(settings.precisions[index])};
   for (const WeightView& view : ViewsOf(settings, index)) {
     key.insert(key.end(), {view.input < 0 ? 0 : hashes[view.input], view.offset});
     key.insert(key.end(), view.strides.begin(), view.strides.end());
@@ -142,14 +140,12 @@ std::vector<Tensor> ReadHostWeights(OpKernelContext* context, const Settings& se
 }
 
 LayerSource SourceOf(const Settings& settings, const std::vector<Tensor>& weights, size_t layer) {
-  std::vector<View> views;
+  LayerSource source{{}, CalibrationOf(settings, layer)};
+  View* parameter = source.parameters;
   for (const WeightView& view : ViewsOf(settings, layer)) {
     const float* data = view.input < 0 ? nullptr : static_cast<const float*>(weights[view.input].data()) + view.offset;
-    views.push_back({data, view.strides});
+    *parameter++ = {data, view.strides};
   }
-  views.resize(kParameterCount + 2);
-  LayerSource source{{}, views[kParameterCount], views[kParameterCount + 1], CalibrationOf(settings, layer)};
-  std::copy_n(views.begin(), kParameterCount, source.parameters);
   return source;
 }
 

@@ -104,7 +104,7 @@ def test_nan_and_infinity_stay_in_their_sequence(precision, poison, position):
     assert_array_equal(got[[0, 2]], clean[[0, 2]])
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [(PRECISIONS[1], 0.006), (PRECISIONS[2], 0.025)])
+@pytest.mark.parametrize(("precision", "tolerance"), [(PRECISIONS[1], 0.006), (PRECISIONS[2], 0.03)])
 def test_reduced_precision_is_close_and_takes_rows_of_zeros(precision, tolerance):
     encoder = Encoder(hidden=130, intermediate=520)
     x = encoder.input()
