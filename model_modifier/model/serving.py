@@ -21,6 +21,7 @@ from model_modifier.model.resources import make_resources
 from model_modifier.model.stored import Graph, Model
 
 _SET_UP_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer", "asset_filepaths")
+_SET_UP_SIGNATURE = "__saved_model_init_op"
 _ASSETS_COLLECTION = "saved_model_assets"
 
 
@@ -90,6 +91,12 @@ class ServingGraph:
         meta_graph, library = self._meta_graph, self.graph.graph_def.library
         for key in set(meta_graph.collection_def) - {*_SET_UP_COLLECTIONS, _ASSETS_COLLECTION}:
             del meta_graph.collection_def[key]
+        # Without an object graph, `tf.saved_model.load` takes every signature for one that callers use.
+        if _SET_UP_SIGNATURE in meta_graph.signature_def:
+            set_up = tensors_of(meta_graph.signature_def[_SET_UP_SIGNATURE].outputs).values()
+            meta_graph.collection_def[_SET_UP_COLLECTIONS[0]].node_list.value[:] = set_up
+        for name in set(meta_graph.signature_def) - set(self.graph.signatures):
+            del meta_graph.signature_def[name]
         for part in ("object_graph_def", "saver_def"):
             meta_graph.ClearField(part)
         meta_graph.meta_info_def.ClearField("function_aliases")
