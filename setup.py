@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parent
 # The op uses TensorFlow's C++ API, so a build serves only the minor version that it was compiled against.
 TENSORFLOW = ".".join(importlib.metadata.version("tensorflow").split(".")[:2])
 # Generated code refuses a protobuf runtime that is older than its protoc.
-PROTOBUF = next(each for each in importlib.metadata.requires("grpcio-tools") if each.startswith("protobuf"))
+PROTOBUF = next(each for each in importlib.metadata.requires("grpcio-tools") or [] if each.startswith("protobuf"))
 
 
 class BuildOp(build_ext):

@@ -9,6 +9,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from benchmarks import machine
 from benchmarks.engines import ENGINES, PRECISIONS, choose_contestants
@@ -76,7 +77,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--prepare", action="store_true", help="install, export, fuse and convert, but time nothing")
 
     what = parser.add_argument_group("what is timed")
-    several = {"nargs": "+", "action": "extend"}
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     what.add_argument("--model", choices=MODELS, default="bert-base", help="default: %(default)s, as a classifier")
     what.add_argument("--engine", choices=ENGINES, metavar="NAME", help="of %(choices)s; default: all", **several)
     what.add_argument("--precision", choices=PRECISIONS, help="default: those that the CPU runs natively", **several)

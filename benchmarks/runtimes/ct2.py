@@ -7,8 +7,6 @@ import numpy as np
 
 from benchmarks.protocol import Batch, Head, Runtime, Setup
 
-ACTIVATIONS = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
-
 
 def load(setup: Setup) -> Runtime:
     # Its converters import these if they can, which would count against its start and its memory.
@@ -42,7 +40,7 @@ def apply_head(head: Head, weights: dict[str, np.ndarray], states: np.ndarray, m
         shares = (mask / mask.sum(axis=1, keepdims=True)).astype(np.float32)
         return (shares[:, None] @ states)[:, 0]
     if head == "classifier":
-        activation = ACTIVATIONS[str(weights["activation"])]
-        states = activation(states[:, 0] @ weights["pooler_kernel"] + weights["pooler_bias"])
+        pooled = states[:, 0] @ weights["pooler_kernel"] + weights["pooler_bias"]
+        states = np.tanh(pooled) if weights["activation"] == "tanh" else np.maximum(pooled, 0)
     logits = states @ weights["kernel"] + weights["bias"]
     return logits[..., 0] if head == "answers" else logits
