@@ -1,0 +1,200 @@
+"""Rarer spellings, and encoders in unusual surroundings."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.exporters.judge import InSession, assert_same_answers, feed, fused_runs, masks, nodes_of
+from tests.spellings.checks import assert_agree, assert_fuses, changed, fuse, fuse_or_refuse, seeds
+from tests.spellings.encoder import Encoder, Spelling
+from tests.spellings.parts import dims
+from tests.spellings.saving import initial_value, save_frozen, save_module, save_session
+
+v1 = tf.compat.v1
+ONE_LAYER = Spelling(layers=1)
+HOLES = masks(8)["holes"]
+
+
+def convolution(self, name, x, size):
+    kernel = self.parameter(f"{name}/kernel", 1, x.shape[-1], size)
+    return tf.nn.conv1d(x, kernel, 1, "VALID") + self.parameter(f"{name}/bias", size)
+
+
+def products_and_sums(self, name, x, size):
+    return tf.reduce_sum(x[..., None] * self.parameter(f"{name}/kernel", x.shape[-1], size), -2)
+
+
+def tiled_kernel(self, name, x, size):
+    return x @ tf.tile(self.parameter(f"{name}/kernel", 1, x.shape[-1], size), [self.batch, 1, 1])
+
+
+def heads_by_concatenation(self, x):
+    """As in the most copied TensorFlow 1 transformer."""
+    q, k, v = (tf.concat(tf.split(self.dense(name, x, 12), self.heads, 2), 0) for name in "qkv")
+    scores = tf.matmul(q, k, transpose_b=True) / 2 + tf.tile(1 - self.mask, [self.heads, 1])[:, None] * -1e9
+    return self.dense("merge", tf.concat(tf.split(tf.nn.softmax(scores) @ v, self.heads, 0), 2), self.hidden)
+
+
+def concatenated_kernels(self, x):
+    kernel = tf.concat([self.parameter(name, self.hidden, 12) for name in "qkv"], 1)
+    return [self.by_head(each) for each in tf.split(x @ kernel, 3, 2)]
+
+
+def time_major(self, x):
+    x = tf.transpose(x, [1, 0, 2])
+    q, k, v = (tf.einsum("ibh,hnd->ibnd", x, self.parameter(name, 12, 3, 4)) for name in "qkv")
+    scores = tf.einsum("ibnd,jbnd->ijbn", q, k) * 0.5 - 1e30 * tf.transpose(1 - self.mask)[None, :, :, None]
+    context = tf.einsum("ijbn,jbnd->ibnd", tf.nn.softmax(scores, 1), v)
+    return tf.transpose(tf.einsum("ibnd,hnd->ibh", context, self.parameter("merge", 12, 3, 4)), [1, 0, 2])
+
+
+def masked_in_the_batch(self, x):
+    """As in BART: the heads stay in the batch axis through the softmax."""
+    q, k, v = (tf.reshape(self.heads_first(each), [-1, self.length, 4]) for each in self.project(x))
+    scores = tf.matmul(q * 0.5, k, transpose_b=True)
+    scores += tf.repeat((1 - self.mask) * -1e9, self.heads, 0)[:, None]
+    context = tf.reshape(tf.nn.softmax(scores) @ v, [self.batch, self.heads, self.length, 4])
+    return self.merge(tf.transpose(context, [0, 2, 1, 3]), x)
+
+
+def select(self, scores):
+    kept = tf.broadcast_to(self.mask[:, None, None], tf.shape(scores)) > 0
+    return tf.nn.softmax(v1.where(kept, scores, tf.fill(tf.shape(scores), -1e9)))
+
+
+def by_lengths(self, scores):
+    kept = tf.sequence_mask(tf.reduce_sum(self.mask, 1), self.length)
+    return tf.nn.softmax(scores + (1 - tf.cast(kept, tf.float32))[:, None, None] * -1e9)
+
+
+def slopes(self, scores, keys):
+    positions = tf.cast(tf.range(self.length), tf.float32)
+    return scores / 2 - tf.abs(positions[:, None] - positions) * tf.constant([0.5, 0.25, 0.125])[:, None, None]
+
+
+def batch_major_norm(self, name, x):
+    return tf.reshape(Encoder.norm(self, name, tf.reshape(x, [-1, self.hidden])), dims(x))
+
+
+RARE = {
+    "convolution": {"dense": convolution},
+    "products and sums": {"dense": products_and_sums},
+    "tiled kernel": {"dense": tiled_kernel},
+    "heads by concatenation": {"attend": heads_by_concatenation},
+    "concatenated kernels": {"project": concatenated_kernels},
+    "time major": {"attend": time_major},
+    "masked in the batch": {"attend": masked_in_the_batch},
+    "Select": {"probabilities": select},
+    "sequence_mask": {"probabilities": by_lengths},
+    "logarithm of the mask": {
+        "probabilities": lambda self, s: tf.nn.softmax(s + tf.math.log(self.mask)[:, None, None])
+    },
+    "log_softmax": {"softmax": lambda self, s: tf.exp(tf.nn.log_softmax(s))},
+    "linear biases": {"scaled": slopes},
+    "flat norm": {"norm": batch_major_norm},
+    "erfc": {"activate": lambda self, x: 0.5 * x * tf.math.erfc(-x / math.sqrt(2))},
+    "x times sigmoid": {"activate": lambda self, x: x * tf.sigmoid(x)},
+    "relu by where": {"activate": lambda self, x: tf.where(x > 0, x, 0.0)},
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_a_rare_spelling_fuses(name, tmp_path):
+    assert_fuses(changed(ONE_LAYER, **RARE[name]), tmp_path, [1])
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_a_batch_of_one_fuses(seed, tmp_path):
+    spelling = replace(Spelling.draw(seed), layers=1)
+    print(spelling)
+    pinned = seed % 2
+    original = save_frozen(Encoder(spelling), tmp_path, (None, None) if pinned else (1, 8))
+    fused = fuse(original, static_shape=(1, 8) if pinned else None)
+
+    assert fused_runs(fused) == [1]
+    assert_same_answers(InSession(original), InSession(fused), {name: mask[1:2] for name, mask in masks(8).items()})
+
+
+def test_an_encoder_in_a_branch_fuses(tmp_path):
+    def compute(weight, ids, mask):
+        Encoder()(weight, ids, mask)  # Makes the variables outside the branch.
+        return tf.cond(tf.size(ids) > 3, lambda: Encoder()(weight, ids, mask), lambda: {"result": tf.zeros([1, 1, 12])})
+
+    assert_fuses(compute, tmp_path, [2], save=save_module)
+
+
+def test_a_layer_in_a_loop_keeps_its_answers(tmp_path):
+    def layer(self, x):
+        Encoder.layer(self, x)
+        return tf.while_loop(
+            lambda i, x: i < 3, lambda i, x: (i + 1, tf.ensure_shape(Encoder.layer(self, x), x.shape)), (0, x)
+        )[1]
+
+    def outputs(self, x):
+        return {"result": x[:, 0]}
+
+    original = save_module(changed(ONE_LAYER, layer=layer, outputs=outputs), tmp_path)
+    assert_agree(original, fuse_or_refuse(original) or original)
+
+
+@pytest.mark.parametrize("moment", ["before", "between", "after"])
+def test_an_update_within_the_call_keeps_its_place(moment, tmp_path):
+    def layer(self, x):
+        shift = self.parameter("output/beta", self.hidden)
+        if (moment, self.index) in (("before", 0), ("between", 1)):
+            shift.assign_add(tf.ones_like(shift))
+        x = Encoder.layer(self, x)
+        if (moment, self.index) == ("after", 1):
+            shift.assign_add(tf.ones_like(shift))
+        return x
+
+    original = save_module(changed(Spelling(shared=True), layer=layer), tmp_path)
+    assert_agree(original, fuse_or_refuse(original) or original)
+
+
+def test_partitioned_weights_fuse_and_follow_a_restore(tmp_path):
+    def compute(_, ids, mask):
+        def weight(name, *shape):
+            value, halves = initial_value(name, *shape), v1.fixed_size_partitioner(2)
+            return v1.get_variable(name, shape, initializer=value, partitioner=halves, use_resource=False).as_tensor()
+
+        return Encoder(ONE_LAYER)(weight, ids, mask)
+
+    assert_fuses(compute, tmp_path, [1], save=save_session)
+
+
+def test_a_training_op_in_a_serving_graph_still_trains(tmp_path):
+    def compute(weight, ids, mask):
+        outputs = Encoder(Spelling(layers=1, head="first row"))(weight, ids, mask)
+        v1.train.AdamOptimizer(0.05).minimize(tf.reduce_sum(outputs["result"]), name="train")
+        return outputs
+
+    path = save_session(compute, tmp_path)
+    runners = InSession(path), InSession(fuse(path))
+    inputs = feed(runners[0].specs, HOLES)
+    before = runners[1](inputs)["result"]
+    for runner in runners:
+        runner.session.run("train", {runner.inputs[name]: value for name, value in inputs.items()})
+
+    assert nodes_of(tmp_path / "fused", "BertOp")
+    assert np.abs(runners[1](inputs)["result"] - before).max() > 1e-2
+    assert_same_answers(*runners, {"holes": HOLES})
+
+
+def test_weights_that_the_caller_feeds_take_effect(tmp_path):
+    def compute(weight, ids, mask):
+        def feedable(name, *shape):
+            return v1.placeholder_with_default(weight(name, *shape), shape, f"fed/{name}")
+
+        return Encoder(ONE_LAYER)(feedable, ids, mask)
+
+    def answers(path):
+        runner, kernel = InSession(path), initial_value("other", 20, 12)
+        runner.inputs["kernel"] = "fed/encoder/0/output/kernel:0"
+        return [runner(feed(runner.specs, HOLES) | {"kernel": each})["result"] for each in (kernel, -kernel)]
+
+    original = save_frozen(compute, tmp_path)
+    np.testing.assert_allclose(answers(fuse_or_refuse(original) or original), answers(original), atol=2e-4)
