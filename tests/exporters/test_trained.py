@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from model_modifier.replace import replace
 
 from model_modifier import hub
 from model_modifier.evaluate.tokens import Tokenizer
+from model_modifier.replace import replace
 from tests.exporters.judge import InSession, assert_same_answers, batches, feed, fused_runs, rows_read
 
 TEXT = "The river rose overnight, and by morning the old bridge was closed to everyone but the engineers who built it."

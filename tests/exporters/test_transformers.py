@@ -55,6 +55,7 @@ def assert_fuses(original, runs, rows, **options):
         ("TFAlbertForSequenceClassification", {"embedding_size": 8}, FIRST),
         ("TFElectraForPreTraining", {"embedding_size": 8}, ALL),
         ("TFRobertaPreLayerNormForSequenceClassification", {}, FIRST),
+        ("TFDebertaV2Model", {"relative_attention": False}, ALL),
         ("TFCLIPTextModel", {"eos_token_id": 2}, ALL),
     ],
 )

@@ -65,6 +65,12 @@ def select(self, scores):
     return tf.nn.softmax(v1.where(kept, scores, tf.fill(tf.shape(scores), -1e9)))
 
 
+def zeros_for_empty_rows(self, scores):
+    """As in DeBERTa: a row of -inf gives NaN, which the second `where` removes."""
+    kept = self.mask[:, None, :, None] * self.mask[:, None, None, :] > 0
+    return tf.where(kept, tf.nn.softmax(tf.where(kept, scores, -np.inf)), 0.0)
+
+
 def by_lengths(self, scores):
     kept = tf.sequence_mask(tf.reduce_sum(self.mask, 1), self.length)
     return tf.nn.softmax(scores + (1 - tf.cast(kept, tf.float32))[:, None, None] * -1e9)
@@ -88,6 +94,7 @@ RARE = {
     "time major": {"attend": time_major},
     "masked in the batch": {"attend": masked_in_the_batch},
     "Select": {"probabilities": select},
+    "zeros for empty rows": {"probabilities": zeros_for_empty_rows},
     "sequence_mask": {"probabilities": by_lengths},
     "logarithm of the mask": {
         "probabilities": lambda self, s: tf.nn.softmax(s + tf.math.log(self.mask)[:, None, None])
