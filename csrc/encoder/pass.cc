@@ -82,12 +82,12 @@ class Pass {
 
     // Attention and the feed-forward half are never live together, so they share memory, and with it the cache.
     const auto bytes = [](Rows matrix, size_t count) { return sizeof(float) * matrix.stride * count; };
-    const size_t shared = std::max(wide, bytes(qkv_, rows + 1) + bytes(context_, rows));
+    const size_t shared = std::max(wide, bytes(qkv_, rows) + bytes(context_, rows));
     workspace_.emplace(shared + narrow + bytes(x_, rows) + bytes(scratch_, team_.size()));
     wide_ = workspace_->data();
     narrow_ = wide_ + shared;
     qkv_.data = reinterpret_cast<float*>(wide_);
-    context_.data = qkv_[rows + 1];
+    context_.data = qkv_[rows];
     x_.data = reinterpret_cast<float*>(narrow_ + narrow);
     scratch_.data = x_[rows];
   }
@@ -185,7 +185,8 @@ class Pass {
   }
 
   bool Attend() {
-    const size_t most = rows() * a_.heads >= 4 * team_.share() * 128 ? 128 : kQueryBlock;
+    // Each task copies its keys and values, so sequences are cut only as far as the threads need.
+    const size_t most = RoundUp(DivideUp(rows() * a_.heads, 6 * team_.share()), kQueryBlock);
     std::vector<Segment> pieces;
     for (const Segment& s : queries_->segments) {
       for (size_t i = 0; i < s.count; i += most) pieces.push_back({s.plan, s.first + i, std::min(most, s.count - i)});

@@ -13,33 +13,56 @@ static_assert(kQueryBlock % kQueries == 0);
 // A key whose score is this far below the best has a weight of under 1e-13.
 constexpr float kNegligibleScore = 30;
 
-// emit(row, v, Σₖ value(row, k) · vectors[k][v]) for each of `rows`.
-template <class Value, class Emit>
-HWY_INLINE void SmallProduct(size_t rows, size_t depth, const Value& value, Rows vectors, const Emit& emit) {
+// Covers out [rows, kQueries] with register tiles, each of which add(sums, first row) fills.
+template <class Add>
+HWY_INLINE void SmallProduct(size_t rows, float* out, const Add& add) {
   // Tiles of even height, because a very low one is bound by latency.
-  for (size_t row = 0, tiles = DivideUp(rows, kAttentionRows); tiles > 0; --tiles) {
-    const size_t height = DivideUp(rows - row, tiles);
+  const size_t tiles = DivideUp(rows, kAttentionRows), low = rows / tiles, higher_tiles = rows % tiles;
+  for (size_t row = 0, tile = 0; tile < tiles; ++tile) {
+    const size_t height = low + (tile < higher_tiles);
     WithCount<kAttentionRows>(height, [&](auto n) __attribute__((always_inline)) {
       Floats sums[n.value][kQueryVectors];
       UNROLL
       for (size_t r = 0; r < n.value; ++r) sums[r][0] = sums[r][1] = hn::Zero(df);
-      _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; ++k) {
-        FloatStep(sums, [&](size_t r) { return value(row + r, k); }, vectors[k]);
-      }
+      add(sums, row);
       UNROLL
-      for (size_t r = 0; r < n.value; ++r) emit(row + r, 0, sums[r][0]), emit(row + r, 1, sums[r][1]);
+      for (size_t i = 0; i < n.value * kQueryVectors; ++i) Store(sums[i / 2][i % 2], out + row * kQueries + i * kLanes);
     });
     row += height;
   }
 }
 
+// A head's keys or values, copied next to one another as [head size / kQueries, keys, kQueries] and padded with zeros.
+class Strips {
+ public:
+  Strips(Rows from, size_t keys, size_t head_size, float* to) : data_(to), keys_(keys) {
+    for (size_t key = 0; key < keys; ++key) {
+      for (size_t c = 0; c < RoundUp(head_size, kQueries); c += kLanes) {
+        const Floats v = HWY_LIKELY(c + kLanes <= head_size) ? Load(from[key] + c)
+                         : c < head_size                     ? hn::LoadN(df, from[key] + c, head_size - c)
+                                                             : hn::Zero(df);
+        Store(v, At(c / kQueries * kQueries)[key] + c % kQueries);
+      }
+    }
+  }
+
+  // The strip that starts at `column`.
+  Rows At(size_t column) const { return {data_ + column * keys_, kQueries}; }
+
+ private:
+  float* data_;
+  size_t keys_;
+};
+
 class QueryBlock {
  public:
-  QueryBlock(const Attention& attention, size_t first)
+  QueryBlock(const Attention& attention, const Strips& keys, const Strips& values, float* scratch, size_t first)
       : a_(attention),
+        keys_(keys),
+        values_(values),
         first_(first),
         count_(HWY_MIN(kQueries, a_.query_count - first)),
-        transposed_{a_.scratch, kQueries},
+        transposed_{scratch, kQueries},
         scores_{transposed_[a_.head_size], kQueries} {}
 
   bool Attend() {
@@ -56,17 +79,22 @@ class QueryBlock {
   size_t QueryOf(size_t lane) const { return first_ + HWY_MIN(lane, count_ - 1); }
 
   HWY_NOINLINE void Score() {
-    const Rows keys = a_.keys, scores = scores_;
     const size_t head_size = a_.head_size;
+    const float scale = a_.scale;
+    float* const transposed = transposed_.data;
     for (size_t lane = 0; lane < kQueries; ++lane) {
       const float* query = a_.queries[QueryOf(lane)];
-      float* column = transposed_.data + lane;
-      _Pragma("GCC unroll 8") for (size_t k = 0; k < head_size; ++k) column[k * kQueries] = query[k];
+      _Pragma("GCC unroll 8") for (size_t k = 0; k < head_size; ++k) transposed[k * kQueries + lane] = query[k] * scale;
     }
-    const float scale = a_.scale;
-    SmallProduct(
-        a_.key_count, head_size, [&](size_t key, size_t k) { return keys[key][k]; }, {transposed_.data, kQueries},
-        [&](size_t key, size_t v, Floats sum) { Store(hn::Mul(sum, Splat(scale)), scores[key] + v * kLanes); });
+    const Strips keys = keys_;
+    SmallProduct(a_.key_count, scores_.data, [&](auto& sums, size_t key) __attribute__((always_inline)) {
+      for (size_t column = 0; column < head_size; column += kQueries) {
+        const float *strip = keys.At(column)[key], *queries = transposed + column * kQueries;
+        _Pragma("GCC unroll 2") for (size_t k = 0; k < HWY_MIN(kQueries, head_size - column); ++k) {
+          FloatStep(sums, [&](size_t r) { return strip[r * kQueries + k]; }, queries + k * kQueries);
+        }
+      }
+    });
   }
 
   template <class Combine>
@@ -127,20 +155,28 @@ class QueryBlock {
   }
 
   HWY_NOINLINE void MixValues() {
-    const float* weights = scores_.data;
-    const Rows out = a_.out.From(first_, 0);
+    alignas(64) float mixed[kQueries * kQueries];
     for (size_t column = 0, size = a_.head_size; column < size; column += kQueries) {
-      SmallProduct(
-          count_, a_.key_count, [&](size_t query, size_t key) { return weights[key * kQueries + query]; },
-          a_.values.From(0, column),
-          [&](size_t query, size_t v, Floats sum) {
-            const size_t at = column + v * kLanes;
-            if (at < size) hn::StoreN(hn::Mul(sum, Splat(inverse_sums_[query])), df, out[query] + at, size - at);
-          });
+      SmallProduct(count_, mixed, [&](auto& sums, size_t query) __attribute__((always_inline)) {
+        const float *weights = scores_.data + query, *strip = values_.At(column).data;
+        const float* end = strip + a_.key_count * kQueries;
+        // GCC keeps the sums in memory if the loop might not run.
+        do {
+          FloatStep(sums, [&](size_t r) { return weights[r]; }, strip);
+          weights += kQueries, strip += kQueries;
+        } while (strip < end);
+      });
+      for (size_t query = 0; query < count_; ++query) {
+        for (size_t c = 0; c < kQueries && column + c < size; c += kLanes) {
+          const Floats v = hn::Mul(Load(mixed + query * kQueries + c), Splat(inverse_sums_[query]));
+          float* to = a_.out[first_ + query] + column + c;
+          HWY_LIKELY(column + c + kLanes <= size) ? Store(v, to) : hn::StoreN(v, df, to, size - column - c);
+        }
+      }
     }
   }
 
-  // By Cauchy-Schwarz, a dropped key's score is at most |scale|·‖query‖·‖key‖ and its offset. A query that is not
+  // By Cauchy-Schwarz, a dropped key's score is at most ‖scaled query‖·‖key‖ and its offset. A query that is not
   // finite gives NaN with any keys.
   bool DroppedKeysAreNegligible() const {
     alignas(64) float norms[kQueries];
@@ -152,22 +188,27 @@ class QueryBlock {
       Store(hn::Sqrt(squares), norms + lane);
     }
     for (size_t i = 0; i < count_; ++i) {
-      const float most = a_.dropped_offsets[first_ + i] + __builtin_fabsf(a_.scale) * norms[i] * a_.dropped_key_norm;
+      const float most = a_.dropped_offsets[first_ + i] + norms[i] * a_.dropped_key_norm;
       if (norms[i] == norms[i] && !(most < best_[i] - kNegligibleScore)) return false;
     }
     return true;
   }
 
   const Attention& a_;
+  const Strips keys_, values_;
   const size_t first_, count_;
   const Rows transposed_, scores_;  // [head size, queries] and [keys, queries]
   float best_[kQueries], inverse_sums_[kQueries];
 };
 
 bool Attend(const Attention& attention) {
+  const size_t keys = attention.key_count, size = attention.head_size, floats = keys * RoundUp(size, kQueries);
+  const Strips key_strips(attention.keys, keys, size, attention.scratch);
+  const Strips value_strips(attention.values, keys, size, attention.scratch + floats);
   bool exact = true;
-  for (size_t first = 0; first < attention.query_count; first += kQueries)
-    exact &= QueryBlock(attention, first).Attend();
+  for (size_t first = 0; first < attention.query_count; first += kQueries) {
+    exact &= QueryBlock(attention, key_strips, value_strips, attention.scratch + 2 * floats, first).Attend();
+  }
   return exact;
 }
 

@@ -48,6 +48,7 @@ struct Float32 : Format<float, float, Floats, kPanelRows, kPanelVectors> {
 // pair has its second channel negated on both sides, so that the offsets of one-signed inputs cancel.
 struct Winograd : Format<float, float, Floats, kHas32Registers ? 8 : 4, 2> {
   static constexpr size_t kStep = 4;
+  static constexpr size_t kTallestTile = kRows + 1;  // a tile of one row would take as long as a full one
   static constexpr bool kScaled = true;
   static constexpr float kSigns[16] = {1, 1, 1, 1, 1, -1, 1, 1, 1, 1, 1, 1, 1, -1, 1, 1};
   static constexpr float kPairStarts[16] = {1, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0};
@@ -97,18 +98,22 @@ struct Winograd : Format<float, float, Floats, kHas32Registers ? 8 : 4, 2> {
 
   template <size_t R>
   static HWY_INLINE void Step(const Row* rows, size_t k, const float* weights, Floats (&sums)[R][kVectors]) {
+    // With a fifth row there are registers for only half of the weights.
+    constexpr bool kHoldsAll = R <= kRows || kHas32Registers;
     Floats w0[kVectors], w1[kVectors];
     UNROLL
     for (size_t v = 0; v < kVectors; ++v) {
       w0[v] = Pinned(Load(weights + v * kLanes));
-      w1[v] = Pinned(Load(weights + kColumns + v * kLanes));
+      if (kHoldsAll) w1[v] = Pinned(Load(weights + kColumns + v * kLanes));
     }
     UNROLL
     for (size_t r = 0; r < R; ++r) {
+      if (!kHoldsAll) weights = Reloaded(weights);
       const Floats x0 = Splat(rows[r].values[k]), x1 = Splat(rows[r].values[k + 1]);
       UNROLL
       for (size_t v = 0; v < kVectors; ++v) {
-        sums[r][v] = Accumulate(hn::Add(x0, w1[v]), hn::Add(x1, w0[v]), sums[r][v]);
+        const Floats first = hn::Add(x0, kHoldsAll ? w1[v] : Load(weights + kColumns + v * kLanes));
+        sums[r][v] = Accumulate(first, hn::Add(x1, w0[v]), sums[r][v]);
       }
     }
     UNROLL

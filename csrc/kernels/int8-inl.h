@@ -149,7 +149,7 @@ struct Int8 : Int8Quads<kHas32Registers ? 8 : 4, 2> {
     for (size_t i = 0; i < kHeld; ++i) held[i] = Pinned(load(i));
     UNROLL
     for (size_t r = 0; r < R; ++r) {
-      asm volatile("" : "+r"(weights));  // so that the others are loaded again, not spilled
+      weights = Reloaded(weights);
       hn::Vec<decltype(d16)> octets[kVectors];
       UNROLL
       for (size_t quad = 0; quad < kQuads; ++quad) {

@@ -88,7 +88,7 @@ struct Mask {
 
 // One head's attention for some queries of one sequence. Positions index the masks.
 struct Attention {
-  Rows queries, keys, values, out;  // `values` must be readable up to kPadding floats past a head
+  Rows queries, keys, values, out;
   size_t query_count, key_count, head_size, head;
   const int32_t *query_positions, *key_positions;
   float scale;
@@ -100,7 +100,9 @@ struct Attention {
   float* scratch;          // AttentionScratch() floats
 };
 inline constexpr size_t kQueryBlock = 32;  // a multiple of what any path takes at once
-constexpr size_t AttentionScratch(size_t key_count, size_t head_size) { return (key_count + head_size) * kQueryBlock; }
+constexpr size_t AttentionScratch(size_t key_count, size_t head_size) {
+  return 2 * key_count * RoundUp(head_size, kQueryBlock) + (key_count + head_size) * kQueryBlock;
+}
 
 struct Norm {
   const float *scale, *shift;  // padded with zeros

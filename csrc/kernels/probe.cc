@@ -52,7 +52,6 @@ Array RunAttention(const Kernels& kernels, const Array& queries, const Array& ke
                    size_t head_size, float scale, const std::vector<Mask>& masks) {
   const size_t query_count = queries.size() / head_size, key_count = keys.size() / head_size;
   Array q = queries, k = keys, v = values, out(queries.size()), scratch(AttentionScratch(key_count, head_size));
-  v.resize(v.size() + kPadding);
   std::vector<int32_t> positions(std::max(query_count, key_count));
   std::iota(positions.begin(), positions.end(), 0);
   const auto rows = [&](Array& array) { return Rows{array.data(), head_size}; };

@@ -39,6 +39,7 @@ struct Format {
   using Weight = WeightType;
   using Sum = SumType;
   static constexpr size_t kRows = kTileRows, kVectors = kTileVectors, kColumns = kVectors * kLanes;
+  static constexpr size_t kTallestTile = kRows;  // how many rows the last tile may take
   static constexpr size_t kGroup = 4 / sizeof(Weight);
   static constexpr bool kScaled = false, kOwnTile = false;
   using Row = RowBlock<Value>;
@@ -150,10 +151,10 @@ HWY_NOINLINE void MultiplyBlock(const typename F::Row* rows, size_t count, const
       F::Tile(rows + r, HWY_MIN(F::kRows, count - r), block, depth, target, prefetcher);
     }
   } else {
-    for (; count >= F::kRows; count -= F::kRows, rows += F::kRows, target.Advance(F::kRows)) {
+    for (; count > F::kTallestTile; count -= F::kRows, rows += F::kRows, target.Advance(F::kRows)) {
       RegisterTile<F, F::kRows>(rows, block, depth, target, prefetcher);
     }
-    WithCount<F::kRows - 1>(count, [&](auto n) __attribute__((always_inline)) {
+    WithCount<F::kTallestTile>(count, [&](auto n) __attribute__((always_inline)) {
       RegisterTile<F, n.value>(rows, block, depth, target, prefetcher);
     });
   }

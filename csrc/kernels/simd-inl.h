@@ -51,6 +51,13 @@ HWY_INLINE V Pinned(V v) {
   return v;
 }
 
+// Makes the compiler load through a pointer again, where it would otherwise spill what it loaded before.
+template <class T>
+HWY_INLINE const T* Reloaded(const T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 // sum + a·b in the register of `sum`. Left to choose, GCC overwrites a factor and spends moves on undoing that.
 HWY_INLINE Floats Accumulate(Floats a, Floats b, Floats sum) {
 #if HWY_ARCH_X86 && HWY_NATIVE_FMA
