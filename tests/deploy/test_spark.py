@@ -127,6 +127,7 @@ def test_every_row_comes_out_once_when_an_executor_is_killed(tiny_classifier, tm
     table = parquet.read_table(output).sort_by("id").to_pydict()
     assert table["id"] == list(range(len(texts)))
     np.testing.assert_allclose(table["logits"], logits_of(tiny_classifier.fused, texts), atol=1e-6)
-    loads = [re.findall(r"loads .*; threads: (\d+)", file.read_text()) for file in loopback.glob("work/*/*/stderr")]
-    assert ["1"] in loads
-    assert all(threads in ([], ["1"]) for threads in loads)
+    logs = "".join(file.read_text() for file in loopback.glob("work/*/*/stderr"))
+    workers = re.findall(r"Worker (\d+) loads .*; threads: 1\n", logs)
+    # Spark replaces a worker only when its task fails, as a few do after the kill.
+    assert 2 <= len(workers) == len(set(workers)) < logs.count("Finished task") / 2
