@@ -19,7 +19,7 @@ from model_modifier.match.recipe_pb2 import Recipe
 from model_modifier.match.recipes import CheckedRecipe, check_recipe
 from model_modifier.model import Model, check_destination, keep_outputs, pin_shape, read_model, write_model
 from model_modifier.report import FunctionReport, Report
-from model_modifier.rewrite.bodies import BodyRewriter, Outcome, explain
+from model_modifier.rewrite.bodies import BodyRewriter, Outcome
 from model_modifier.rewrite.graphs import GraphRewriter
 from model_modifier.settings import OP, Settings, bert_ops
 
@@ -78,8 +78,7 @@ def _load_recipe(recipe: PathLike | Recipe | None) -> CheckedRecipe:
         checked = check_recipe(read_proto(Path(recipe), Recipe), str(recipe))
     if op_def(checked.target.op) is None:
         raise checked.refusal(f"TensorFlow has no op named {checked.target.op}; if it is your own, pass --op-library")
-    if checked.target.op == OP:
-        check_target(checked)
+    check_target(checked)
     return checked
 
 
@@ -100,7 +99,7 @@ def _nothing_matched(model: Model, recipe: CheckedRecipe, outcomes: Sequence[Out
     if not outcomes:
         return RefusalError(f"{start}: it has no signature and no traced function. Export it with `signatures=`.")
     if misses := [miss for outcome in outcomes for miss in outcome.misses]:
-        start += f". The best match stopped {explain(max(misses, key=lambda miss: miss.progress))}"
+        start += f". The best match stopped {max(misses, key=lambda miss: miss.progress)}"
     else:
         start += ": it has no arithmetic on tensors of a known rank"
     return RefusalError(f"{start}. docs/recipes.md tells how to read this, and what to do.")

@@ -15,7 +15,7 @@ from model_modifier.graph.body import SHAPE_READERS, Body, Node, Tensor, reachab
 from model_modifier.graph.edit import data_ends, substitute
 from model_modifier.graph.emit import Emitter
 from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.ops import UnsupportedError
+from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.check import NumericCheck
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.report import Encoder
@@ -70,14 +70,12 @@ class Fusion:
 
     def _shape_readers(self) -> Iterator[tuple[Node, Tensor]]:
         """A mask may be built from the shape of the scores, say. That alone must not keep the old layers running."""
-        owners: dict[Node, _Fused] = {}
-        for fused in self._fused:
-            owners |= {node: fused for layer in fused.run for node in layer.occurrence.nodes}
+        owners = {node: each for each in self._fused for layer in each.run for node in layer.occurrence.nodes}
 
         def owner(node: Node) -> _Fused | None:
-            if node.op not in SHAPE_READERS or node.is_fed or node.inputs[0].node in self._replacements:
+            if node.op not in SHAPE_READERS or node.is_fed or len(node.inputs) != 1:
                 return None
-            return owners.get(node.inputs[0].node)
+            return None if node.inputs[0].node in self._replacements else owners.get(node.inputs[0].node)
 
         def producers(node: Node) -> Iterator[Node]:
             if node in self._replacements:

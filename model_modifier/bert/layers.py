@@ -1,5 +1,6 @@
 """Reads matches as encoder layers, and joins those that one BertOp can compute into runs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from model_modifier.graph.body import Tensor
 from model_modifier.graph.emit import FLOAT
 from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.ops import UnsupportedError
-from model_modifier.graph.sizes import product
+from model_modifier.graph.sizes import known
 from model_modifier.graph.terms import Term
-from model_modifier.match.matcher import Captured
+from model_modifier.graph.unsupported import UnsupportedError
+from model_modifier.match.outcomes import Captured
 from model_modifier.match.pattern_pb2 import Capture
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.match.search import Occurrence
+from model_modifier.settings import OP
 
 PARAMETER_RANKS = (3, 2, 3, 2, 3, 2, 3, 1, 1, 1, 2, 1, 2, 1, 1, 1)
 _NO_LABEL = AttrValue()
@@ -53,6 +55,8 @@ class Layer:
 
 def check_target(recipe: CheckedRecipe) -> None:
     """A recipe for BertOp describes one layer, as `recipes/bert_op.textproto` does."""
+    if recipe.target.op != OP:
+        return
     names, pattern = list(recipe.target.input), recipe.pattern
     captures = [pattern.captures.get(name) for name in names[:1] + names[2:]]
     ranks = tuple(len(each.size) if each and each.kind != Capture.NUMBER else None for each in captures)
@@ -98,13 +102,11 @@ def _mask(record: Mapping) -> Mask:
 
 def _parameter(form: NormalForm, captured: Captured) -> Parameter:
     view = form.source(captured.term)
-    shape = form.shapes.stated(view.tensor) or []
-    if None in shape:
-        raise UnsupportedError(f"the shape of its weight {view.tensor.node} is not known before it runs")
-    spans: list = [product(shape[dim + 1 :]) for dim in range(len(shape))]  # type: ignore[arg-type]
-    strides = {slot: spans[dim] * stride for slot, (dim, stride) in zip(captured.slots, view.steps, strict=True)}
+    shape = tuple(map(known, form.shapes.shape(view.tensor)))
+    spans = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    strides = {slot: spans[dim] * known(stride) for slot, (dim, stride) in zip(captured.slots, view.steps, strict=True)}
     offset = sum(span * each for span, each in zip(spans, view.offsets, strict=True))
-    return Parameter(view.tensor, tuple(shape), offset, (strides.get(0, 0), strides.get(1, 0), strides.get(2, 0)))  # type: ignore[arg-type]
+    return Parameter(view.tensor, shape, offset, (strides.get(0, 0), strides.get(1, 0), strides.get(2, 0)))
 
 
 def join_runs(form: NormalForm, layers: Sequence[Layer]) -> list[list[Layer]]:

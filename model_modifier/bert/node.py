@@ -10,7 +10,7 @@ from model_modifier.graph.body import Node, Tensor
 from model_modifier.graph.emit import BOOL, FLOAT, Emitter
 from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.variables import variable_behind
-from model_modifier.match.matcher import Captured
+from model_modifier.match.outcomes import Captured
 
 FORMAT_VERSION = 1
 _ABSENT = (-1, 0, 0, 0, 0)
@@ -20,7 +20,8 @@ def emit_bert_op(emitter: Emitter, form: NormalForm, run: Sequence[Layer]) -> No
     first = run[0]
     masks = [emit_mask(emitter, mask.captured, 4, is_negated=mask.is_negated) for mask in first.masks]
     positions: dict[Tensor, int] = {}
-    shapes, views = [], []
+    shapes = []
+    views: list[int] = []
     for parameter in (each for layer in run for each in layer.parameters):
         if parameter is None:
             views += _ABSENT

@@ -12,7 +12,7 @@ from model_modifier.bert.signs import stays_finite
 from model_modifier.graph.body import SHAPE_READERS, Node, Tensor
 from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.terms import LEAF, PRODUCT, Axis, Ref, Term, operands
-from model_modifier.match.matcher import Captured
+from model_modifier.match.outcomes import Captured
 
 
 class RowMask(NamedTuple):
@@ -37,7 +37,7 @@ class _Use:
 
     rows: Rows | None
     """With these computed, the term is right. None if nothing less than all rows will do."""
-    own_row: tuple[Axis | None, Axis] | None = None
+    own_row: tuple[Axis | None, ...] | None = None
     """The term's batch and position axes, if each of its elements needs the row at its own position too."""
     is_finite: bool = True
     """Whether it is sure to be finite where that row is zero."""
@@ -107,7 +107,7 @@ class RowProof:
                 return _EVERY_ROW
             rows |= use.rows
             if use.own_row:
-                own_rows.add(tuple(None if axis is None else axes[axis] for axis in use.own_row))  # type: ignore[call-overload]
+                own_rows.add(tuple(None if axis is None else axes[axis] for axis in use.own_row))
                 partial[position] = use
         if not own_rows:
             return _Use(rows)

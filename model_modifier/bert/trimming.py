@@ -50,8 +50,8 @@ def _hide_changed(body: Body, form: NormalForm, proofs: Sequence[RowProof]) -> N
     changed = {tensor.node for tensor, _ in form.computed() if is_changed(tensor)}
     named = {tensor.node for tensor in form.outputs}
     changed |= {node for node in form.nodes if node.ports()[1:] and any(map(is_changed, node.inputs))} - named
-    analysed, taken = set(form.nodes), {node.name for node in body.nodes}
-    remove(body, {node for node in body.nodes if node not in analysed and not changed.isdisjoint(node.producers())})
+    taken = {node.name for node in body.nodes}
+    remove(body, {node for node in body.nodes if node not in form.nodes and not changed.isdisjoint(node.producers())})
     for node in body.nodes:
         if node in changed:
             node.name = unused_name(f"{node.name}/some_rows", taken)

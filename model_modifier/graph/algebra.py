@@ -11,9 +11,9 @@ from collections.abc import Hashable, Sequence
 from itertools import combinations, product
 from typing import NamedTuple
 
-from model_modifier.graph.ops import UnsupportedError
 from model_modifier.graph.sizes import product as size_product
 from model_modifier.graph.terms import CONSTANT, PRODUCT, SUM, Axis, Ref, Term, Terms, operands
+from model_modifier.graph.unsupported import UnsupportedError
 
 MAX_OPERANDS = 12
 _LARGE = 1e3

@@ -11,8 +11,8 @@ from model_modifier.graph import ops
 from model_modifier.graph.algebra import Algebra, Part
 from model_modifier.graph.body import Node
 from model_modifier.graph.layout import Layouts, Value, axes_of, laid_out, regrouped
-from model_modifier.graph.ops import UnsupportedError
 from model_modifier.graph.terms import CONSTANT, Ref
+from model_modifier.graph.unsupported import UnsupportedError
 
 FLOATS = frozenset(dtype.as_datatype_enum for dtype in (tf.float32, tf.float64, tf.float16, tf.bfloat16))
 
@@ -70,7 +70,7 @@ class Arithmetic:
         return self._add([value, _along(bias, _channel(node, value), len(value.dims))], (1, 1))
 
     def contract(self, node: Node, values: Sequence[Value]) -> Value:
-        inputs, output = ops.contraction(node, [len(value.dims) for value in values])
+        inputs, output = ops.contraction(node, [value.shape for value in values])
         refs, dims = self._layouts.align(values, inputs)
         result = self._algebra.multiply([Part(ref, is_open=False) for ref in refs])
         summed = [label for label in dict.fromkeys(label for each in inputs for label in each) if label not in output]

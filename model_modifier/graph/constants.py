@@ -10,9 +10,10 @@ import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from model_modifier.graph.body import Node
-from model_modifier.graph.ops import IDENTITIES, UnsupportedError
+from model_modifier.graph.ops import IDENTITIES
 from model_modifier.graph.sizes import Unknown, product, quotient
 from model_modifier.graph.slices import slicing
+from model_modifier.graph.unsupported import UnsupportedError
 
 MAX_LENGTH = 64
 

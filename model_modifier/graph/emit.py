@@ -11,9 +11,9 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from model_modifier.graph.body import ARGUMENT, Body, Node, Tensor, reachable
 from model_modifier.graph.layout import Value
 from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.ops import UnsupportedError
-from model_modifier.graph.sizes import Shape, Size, parts, product, quotient
+from model_modifier.graph.sizes import Shape, Size, parts, quotient
 from model_modifier.graph.terms import Term, View
+from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.model.edges import unused_name
 
 INT32 = tf.int32.as_datatype_enum
@@ -75,9 +75,9 @@ class Emitter:
         """Undoes `gathered`: lays out `tensor` as `value` is. `near` is an earlier tensor with the same axes."""
         held = [slots.index(dim) if dim in slots else None for dim in range(rank)]
         dims = [[value.places.index((dim, at)) for at in range(len(sizes))] for dim, sizes in enumerate(value.dims)]
-        tensor = self._permuted(tensor, held, [axis for axes in dims for axis in axes or [None]])  # type: ignore[list-item]
+        tensor = self._permuted(tensor, held, [axis for axes in dims for axis in axes or (None,)])
         if any(len(axes) > 1 for axes in dims):
-            return self._reshaped(tensor, [product(sizes) for sizes in value.dims], near)
+            return self._reshaped(tensor, list(value.shape), near)
         return tensor
 
     def shape(self, sizes: Shape, lengths: Mapping[Size, tuple[Tensor, int]]) -> Tensor:
@@ -142,4 +142,4 @@ def _axes_within(view: View, sizes: Shape, dim: int, size: Size) -> list[tuple[i
     for axis in sorted(strides, key=lambda axis: (len(parts(strides[axis])[1]), parts(strides[axis])[0]), reverse=True):
         axes += [(None, quotient(size, strides[axis] * sizes[axis])), (axis, sizes[axis])]
         size = strides[axis]
-    return [(axis, length) for axis, length in (*axes, (None, size)) if length not in (1, None)]  # type: ignore[misc]
+    return [(axis, length) for axis, length in (*axes, (None, size)) if length not in (1, None)]

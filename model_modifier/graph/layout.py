@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from model_modifier.graph.body import Tensor
-from model_modifier.graph.ops import UnsupportedError
 from model_modifier.graph.reindex import Cut, Reindexer
 from model_modifier.graph.sizes import Shape, Size, product, quotient, refine
 from model_modifier.graph.terms import Ref, Term, Terms, View
+from model_modifier.graph.unsupported import UnsupportedError
 
 Label = Hashable
 """Names a dimension while an op is worked out. Its axes are then (label, 0), (label, 1) and so on."""
@@ -23,6 +23,10 @@ class Value(NamedTuple):
     """False once several nodes read it."""
 
     @property
+    def shape(self) -> Shape:
+        return tuple(map(product, self.dims))
+
+    @property
     def repeats(self) -> bool:
         return len(self.places) != sum(map(len, self.dims))
 
@@ -35,7 +39,7 @@ class Value(NamedTuple):
 
 
 def laid_out(ref: Ref, labels: Sequence[Label], dims: Mapping[Label, Shape], is_open: bool = True) -> Value:
-    places = tuple([(labels.index(label), place) for label, place in ref.axes])  # type: ignore[misc,has-type]
+    places = tuple([(labels.index(label), place) for label, place in ref.axes])
     return Value(ref.term, places, tuple([dims.get(label, ()) for label in labels]), is_open)
 
 
@@ -45,7 +49,8 @@ def simple_dims(shape: Shape) -> tuple[Shape, ...]:
 
 def regrouped(value: Value, groups: Iterable[Sequence[tuple[int, int] | Size]]) -> Value:
     """Each new dimension is a group of old axes, given by their places, and of new ones, given by their sizes."""
-    moved, dims = {}, []
+    moved: dict[Hashable, tuple[int, int]] = {}
+    dims = []
     for dim, group in enumerate(groups):
         members = [member for member in group if member != 1]
         moved |= {member: (dim, place) for place, member in enumerate(members)}
@@ -95,7 +100,7 @@ class Layouts:
         """Only a dimension's outermost axis can be cut."""
         if start == 0 and length == product(value.dims[dim]):
             return value
-        outer, *inner = value.dims[dim]
+        _, *inner = value.dims[dim]
         kept, offset = quotient(length, product(inner)), quotient(start, product(inner)) if start else 0
         if not kept or not isinstance(offset, int):
             raise UnsupportedError

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from model_modifier.graph import ops
 from model_modifier.graph.body import Node, Tensor
 from model_modifier.graph.layout import Layouts, Value, axes_of, regrouped
-from model_modifier.graph.ops import UnsupportedError
 from model_modifier.graph.shapes import Shapes
-from model_modifier.graph.sizes import product
+from model_modifier.graph.sizes import known, product
 from model_modifier.graph.slices import WHOLE, Index
+from model_modifier.graph.unsupported import UnsupportedError
 
 _SPLITS = frozenset({"Split", "SplitV", "Unpack"})
 SIMPLE_MOVES = ops.IDENTITIES | ops.RESHAPES | {"EnsureShape", "IdentityN", "Transpose"}
@@ -42,7 +42,8 @@ class Movement:
                 raise UnsupportedError
             return regrouped(value, [[count, *axes_of(value, dim)] for dim, count in enumerate(counts)])
         if node.op == "BroadcastTo":
-            own = [[]] * (len(shape) - len(value.dims)) + [axes_of(value, dim) for dim in range(len(value.dims))]
+            dims = range(len(value.dims) - len(shape), len(value.dims))
+            own = [axes_of(value, dim) if dim >= 0 else [] for dim in dims]
             return regrouped(value, [axes or [size] for axes, size in zip(own, shape, strict=True)])
         return value
 
@@ -54,7 +55,8 @@ class Movement:
             if index in (0, slice(0, 1, 1), slice(None, 1, 1)):
                 taken = range(1)
             else:
-                taken = range(size)[index] if isinstance(index, slice) else range(size)[index:][:1]  # type: ignore[arg-type]
+                positions = range(known(size))
+                taken = positions[index] if isinstance(index, slice) else range(positions[index], positions[index] + 1)
             if taken.step != 1 or not taken:
                 raise UnsupportedError
             value = self._layouts.slice(value, dim, taken.start, len(taken))
@@ -80,14 +82,14 @@ class Movement:
             return self._layouts.slice(value, dim, piece.port, 1)
         length = self._shapes.shape(piece)[dim]
         if piece.node.op == "SplitV":
-            start = sum(self._shapes.shape(Tensor(piece.node, port))[dim] for port in range(piece.port))  # type: ignore[misc]
+            start = sum(known(self._shapes.shape(Tensor(piece.node, port))[dim]) for port in range(piece.port))
             return self._layouts.slice(value, dim, start, length)
         return self._layouts.slice(self._stacked(piece.node), dim, piece.port, 1)
 
     def _stacked(self, split: Node) -> Value:
         """The input of an even split, with a dimension for the pieces just before the one that is split."""
         value, dim = self._split_input(split)
-        shape = [product(sizes) for sizes in value.dims]
+        shape = value.shape
         length = self._shapes.shape(split.output)[dim] if split.op == "Split" else 1
         return self._layouts.reshape(value, (*shape[:dim], len(split.ports()), length, *shape[dim + 1 :]))
 

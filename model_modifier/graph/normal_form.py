@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,10 +16,10 @@ from model_modifier.graph.body import SHAPE_READERS, VARIABLE_READERS, Node, Ten
 from model_modifier.graph.constants import uniform_value, vector
 from model_modifier.graph.layout import Layouts, Value, axes_of, regrouped, simple_dims
 from model_modifier.graph.movement import MOVES, SIMPLE_MOVES, Movement
-from model_modifier.graph.ops import UnsupportedError
 from model_modifier.graph.shapes import INAPPLICABLE, Shapes
 from model_modifier.graph.sizes import parts, product
-from model_modifier.graph.terms import CONSTANT, LEAF, Term, View
+from model_modifier.graph.terms import CONSTANT, LEAF, Term, View, share_a_leaf
+from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.graph.variables import may_write_variables
 
 _TERMS_FOR_EACH_NODE = 50
@@ -35,7 +35,7 @@ class NormalForm:
     """
 
     def __init__(self, nodes: Sequence[Node], outputs: Iterable[Tensor], *, is_literal: bool = False) -> None:
-        self.nodes = nodes
+        self.nodes = dict.fromkeys(nodes).keys()
         self.outputs = set(outputs)
         self.shapes = Shapes(nodes)
         self.algebra = Algebra()
@@ -141,7 +141,7 @@ class NormalForm:
 
     def _checked(self, result: Tensor, value: Value) -> Value:
         shape = self.shapes.shape(result)
-        if 0 in shape or tuple(map(product, value.dims)) != shape:
+        if 0 in shape or value.shape != shape:
             raise UnsupportedError
         return value
 
@@ -160,7 +160,7 @@ class NormalForm:
             return self._filled(result, self._fill_value(node))
         if node.attr("T").type not in FLOATS and not node.attr("Ta").type == node.attr("Tb").type in FLOATS:
             raise UnsupportedError
-        if op in ops.MATRIX_PRODUCTS or op == "Einsum":
+        if op in ops.CONTRACTIONS:
             return self._arithmetic.contract(node, [*map(self.value, node.inputs)])
         if op in ("Sum", "Mean", "Max"):
             value = self.value(node.inputs[0])
@@ -182,9 +182,9 @@ class NormalForm:
         if node.op == "Reshape":
             before = self.value(node.inputs[0])
             keeps_axes = list(filter(None, value.dims)) == list(filter(None, before.dims))
-            # Patches or choices merged into [batch, length, width] start afresh, with one axis for each dimension.
-            merges_input = len(value.dims) == 3 < len(before.dims) and not value.term.has_reduction
-            if not keeps_axes and (self._is_literal or merges_input):
+            if not keeps_axes and (
+                self._is_literal or (len(value.dims) == 3 < len(before.dims) and _merges_input(value))
+            ):
                 raise UnsupportedError
         return value
 
@@ -234,7 +234,19 @@ class NormalForm:
         return node.op, tuple(attributes), tuple(inputs)
 
 
-def _under_control_flow(nodes: Sequence[Node]) -> set[Node]:
+def _merges_input(value: Value) -> bool:
+    """Whether axes of one input, such as an image's rows and columns, make up a dimension of [batch, length, width].
+
+    Such a value starts afresh, with one axis for each dimension. Heads that are merged are axes of a kernel instead.
+    """
+    ref = value.ref(range(3))
+    merged = {dim: axes_of(value, dim) for dim in range(3) if len(value.dims[dim]) > 1}
+    return any(
+        {*axes} <= {*ref.axes} and share_a_leaf(ref, axes, through_reductions=dim < 2) for dim, axes in merged.items()
+    )
+
+
+def _under_control_flow(nodes: Collection[Node]) -> set[Node]:
     """The nodes inside TensorFlow 1's loops and conditionals. No other node can read them, so they get no values."""
     if not any(node.op in ("Switch", "RefSwitch") for node in nodes):
         return set()

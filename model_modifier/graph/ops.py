@@ -1,12 +1,15 @@
 """Families of TensorFlow ops that the analysis treats alike."""
 
 import re
+from collections.abc import Sequence
 
 from model_modifier.graph.body import Node
+from model_modifier.graph.sizes import Shape
+from model_modifier.graph.unsupported import UnsupportedError
 
 IDENTITIES = frozenset({"Identity", "StopGradient", "Snapshot", "PreventGradient", "DeepCopy"})
 RESHAPES = frozenset({"Reshape", "ExpandDims", "Squeeze"})
-MATRIX_PRODUCTS = frozenset({"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"})
+CONTRACTIONS = frozenset({"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2D"})
 REDUCTIONS = frozenset({"Sum", "Mean", "Max", "Min", "Prod", "All", "Any", "EuclideanNorm"})
 BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
 GATHERS = frozenset({"Gather", "GatherV2", "ResourceGather"})
@@ -25,18 +28,10 @@ SHAPE_KEEPING = IDENTITIES | {
 """Their first output has the shape of their first input."""
 
 
-class UnsupportedError(Exception):
-    """This use of an op is outside what the analysis models, so its result is taken as given."""
-
-
-def contraction(node: Node, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
-    """The labels of the axes of each operand and of the result, for a matrix product or an `Einsum`."""
-    if node.op == "Einsum":
-        equation = node.attr("equation").s.decode(errors="replace").replace(" ", "")
-    else:
-        left, right = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
-        equation = f"...{'ki' if node.attr(left).b else 'ik'},...{'jk' if node.attr(right).b else 'kj'}->...ij"
-    operands, _, result = equation.partition("->")
+def contraction(node: Node, shapes: Sequence[Shape]) -> tuple[list[list[str]], list[str]]:
+    """The labels of the axes of each operand and of the result."""
+    ranks = [len(shape) for shape in shapes]
+    operands, _, result = _equation(node, shapes).partition("->")
     written = [re.findall(r"\.\.\.|.", each) for each in (*operands.split(","), result)]
     spans = [rank - len(labels) + 1 for rank, labels in zip(ranks, written[:-1], strict=True)]
     widest = max((span for span, labels in zip(spans, written, strict=False) if "..." in labels), default=0)
@@ -46,6 +41,19 @@ def contraction(node: Node, ranks: list[int]) -> tuple[list[list[str]], list[str
     if len(set(output)) != len(output):
         raise UnsupportedError
     return inputs, output
+
+
+def _equation(node: Node, shapes: Sequence[Shape]) -> str:
+    if node.op == "Einsum":
+        return node.attr("equation").s.decode(errors="replace").replace(" ", "")
+    if node.op != "Conv2D":
+        left, right = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+        return f"...{'ki' if node.attr(left).b else 'ik'},...{'jk' if node.attr(right).b else 'kj'}->...ij"
+    # A convolution of width 1 is a dense layer, unless it is strided, padded or grouped.
+    is_plain = set(node.attr("strides").list.i) == {1} and not any(node.attr("explicit_paddings").list.i)
+    if not is_plain or node.attr("data_format").s != b"NHWC" or shapes[1][:3] != (1, 1, shapes[0][-1]):
+        raise UnsupportedError
+    return "...i,xyio->...o"
 
 
 def _expanded(labels: list[str], span: int) -> list[str]:

@@ -5,9 +5,9 @@ So the heads of a projection become an axis of its kernel, and a third of a join
 
 from typing import NamedTuple
 
-from model_modifier.graph.ops import UnsupportedError
 from model_modifier.graph.sizes import Shape, product
 from model_modifier.graph.terms import LEAF, Axis, Ref, Term, Terms, View
+from model_modifier.graph.unsupported import UnsupportedError
 
 # A slice of a deep computation is rarely of interest, and an unrolled loop may take hundreds of them.
 _SLICE_DEPTH = 40
@@ -43,7 +43,7 @@ class Reindexer:
             self._done[key] = self._rebuilt(*key, depth - 1)
         term, axes = self._done[key]
         renamed = (*ref.axes, *reversed(names))
-        return Ref(term, tuple([renamed[each] for each in axes]))  # type: ignore[call-overload]
+        return Ref(term, tuple([renamed[each] for each in axes]))
 
     def _rebuilt(self, term: Term, position: int, cut: Cut, depth: int) -> Ref:
         """The old axes keep their numbers, and the new ones are -1, -2 and so on."""

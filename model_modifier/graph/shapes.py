@@ -19,10 +19,10 @@ from model_modifier.graph.constants import (
     small_constant,
     vector,
 )
-from model_modifier.graph.ops import UnsupportedError
-from model_modifier.graph.sizes import Shape, Size, Symbols, Unknown, parts, product, quotient
+from model_modifier.graph.sizes import Shape, Size, Symbols, Unknown, known, parts, product, quotient
 from model_modifier.graph.slices import WHOLE, Index, slicing
 from model_modifier.graph.stated_shapes import StatedShape, stated_shapes
+from model_modifier.graph.unsupported import UnsupportedError
 
 MAX_RANK = 16
 INAPPLICABLE = (UnsupportedError, LookupError, TypeError, ValueError)
@@ -180,7 +180,7 @@ class Shapes:
 
     def _contract(self, node: Node) -> list[Sequence[Size]]:
         shapes = [self.shape(tensor) for tensor in node.inputs]
-        inputs, output = ops.contraction(node, [len(shape) for shape in shapes])
+        inputs, output = ops.contraction(node, shapes)
         met: dict[str, list[Size]] = {}
         for labels, shape in zip(inputs, shapes, strict=True):
             for label, size in zip(labels, shape, strict=True):
@@ -207,8 +207,8 @@ class Shapes:
                 return size
             if index.stop == 1:
                 return 1
-        with suppress(TypeError):
-            return len(range(size)[index])  # type: ignore[arg-type]
+        with suppress(UnsupportedError, TypeError):
+            return len(range(known(size))[index])
         return self._symbols.fresh()
 
     def _split(self, node: Node) -> list[Sequence[Size]]:
@@ -219,7 +219,7 @@ class Shapes:
             lengths = [self._size(quotient(shape[axis], count))] * len(node.ports())
         else:
             stated = integers(self.value(node.inputs[1]))
-            (total,) = integers(shape[axis])
+            total = known(shape[axis])
             lengths = [total - sum(stated) - 1 if length < 0 else length for length in stated]
         return [(*shape[:axis], length, *shape[axis + 1 :]) for length in lengths]
 
@@ -282,7 +282,7 @@ _MEASURES: dict[str, Callable[[Shape], Small]] = {"Shape": tuple, "Size": produc
 _RULES: dict[str, Callable[[Shapes, Node], Sequence[Sequence[Size] | None]]] = {
     **dict.fromkeys(ops.SHAPE_KEEPING, Shapes._kept),
     **dict.fromkeys(ops.ELEMENTWISE, Shapes._elementwise),
-    **dict.fromkeys((*ops.MATRIX_PRODUCTS, "Einsum"), Shapes._contract),
+    **dict.fromkeys(ops.CONTRACTIONS, Shapes._contract),
     **dict.fromkeys(ops.REDUCTIONS, Shapes._reduce),
     **dict.fromkeys(ops.GATHERS, Shapes._gather),
     "BroadcastTo": Shapes._broadcast_to,

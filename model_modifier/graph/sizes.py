@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from math import prod
+from functools import reduce
+from operator import mul
+
+from model_modifier.graph.unsupported import UnsupportedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,13 +29,19 @@ def parts(size: Size) -> tuple[int, tuple[int, ...]]:
     return (size.factor, size.symbols) if isinstance(size, Unknown) else (size, ())
 
 
+def known(size: Size) -> int:
+    if isinstance(size, Unknown):
+        raise UnsupportedError("one of its sizes is not known before it runs")
+    return size
+
+
 def _size(factor: int, symbols: Iterable[int]) -> Size:
     ordered = tuple(sorted(symbols))
     return Unknown(factor, ordered) if ordered and factor else factor
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return prod(sizes)  # type: ignore[arg-type]
+    return reduce(mul, sizes, 1)
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:

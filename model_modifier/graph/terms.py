@@ -3,14 +3,15 @@
 Terms are interned, so two that are spelled alike are one object. They have no layout, and no axes of size 1.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from model_modifier.graph.body import Node, Tensor
 from model_modifier.graph.sizes import Shape, Size
 
-Axis = Hashable
+Axis = Any
+"""Any hashable name: a number within a term, a dimension's label in an op, a letter in a pattern."""
 
 CONSTANT = "constant"
 """`number`."""
@@ -50,7 +51,6 @@ class Term:
     number: float
     detail: Hashable
     sizes: Shape
-    has_reduction: bool
     origin: Node | None
     """The first node that computed it, for messages."""
 
@@ -67,8 +67,23 @@ class Term:
 
 def operands(ref: Ref, reduced: Sequence[Axis] = ()) -> list[Ref]:
     """The operands of `ref`, with its names for the axes. `reduced` names those that a reduction runs over."""
-    names: Sequence = (*ref.axes, *reduced)
-    return [Ref(term, tuple([names[axis] for axis in axes])) for term, axes in ref.term.operands]  # type: ignore[call-overload]
+    names = (*ref.axes, *reduced)
+    return [Ref(term, tuple([names[axis] for axis in axes])) for term, axes in ref.term.operands]
+
+
+def share_a_leaf(ref: Ref, axes: Collection[Axis], *, through_reductions: bool) -> bool:
+    """Whether some tensor that is taken as given has all of these axes."""
+    found = [ref]
+    seen = {ref}
+    for each in found:
+        if each.term.op == LEAF:
+            return True
+        if through_reductions or each.term.op not in REDUCTIONS:
+            reduced = [None] * len(each.term.reduced_sizes()) if each.term.op in REDUCTIONS else []
+            new = [inner for inner in operands(each, reduced) if {*axes} <= {*inner.axes} and inner not in seen]
+            seen.update(new)
+            found += new
+    return False
 
 
 class Terms:
@@ -93,13 +108,14 @@ class Terms:
     def leaf(self, view: View, sizes: Shape) -> Term:
         key = (view, sizes)
         if key not in self._interned:
-            self._interned[key] = Term(LEAF, (), (), 0.0, view, sizes, False, view.tensor.node)
+            self._interned[key] = Term(LEAF, (), (), 0.0, view, sizes, view.tensor.node)
         return self._interned[key]
 
     def sum_of(self, addends: Sequence[tuple[Ref, float]]) -> Ref:
         if len(addends) == 1:
             return self.product_of([(addends[0][0], 1.0)], addends[0][1])
-        return self.make(SUM, *zip(*addends, strict=True))
+        refs, weights = zip(*addends, strict=True)
+        return self.make(SUM, refs, weights)
 
     def product_of(self, factors: Sequence[tuple[Ref, float]], coefficient: float = 1.0) -> Ref:
         if not factors:
@@ -127,7 +143,6 @@ class Terms:
         numbered = tuple([Ref(term, tuple(map(order.index, axes))) for term, axes in refs])
         key = (op, numbered, weights, number, detail, len(free))
         if key not in self._interned:
-            has_reduction = op in REDUCTIONS or any(term.has_reduction for term, _ in refs)
             own_sizes = tuple([sizes[axis] for axis in free])
-            self._interned[key] = Term(op, numbered, weights, number, detail, own_sizes, has_reduction, self.origin)
+            self._interned[key] = Term(op, numbered, weights, number, detail, own_sizes, self.origin)
         return Ref(self._interned[key], free)

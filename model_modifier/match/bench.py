@@ -23,7 +23,6 @@ class Bench:
         self._trial = trial
         self._form = trial.form
         self._samples = Samples(trial, checkpoint)
-        self._analysed = set(trial.form.nodes)
         self._graph = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
         self._names: dict[Tensor, str] = {}
         self._fed: dict[str, Tensor] = {}
@@ -60,7 +59,7 @@ class Bench:
         return self._names[end]
 
     def _inputs(self, tensor: Tensor) -> list[Tensor]:
-        return self._form.data_inputs(tensor) if tensor.node in self._analysed else tensor.node.inputs
+        return self._form.data_inputs(tensor) if tensor.node in self._form.nodes else tensor.node.inputs
 
     def _supplied(self, tensor: Tensor) -> str | None:
         node, shapes = tensor.node, self._form.shapes
@@ -73,7 +72,7 @@ class Bench:
             fill = NodeDef(op="Fill", attr={"T": {"type": read.dtype}})
             zeros = self._add(fill, self._dimensions(read), self._constant(0, read.dtype))
             return self._add(NodeDef(op=node.op, attr=node.attributes()), zeros)
-        if node in self._analysed and is_boundary(self._form, tensor, self._trial.given):
+        if node in self._form.nodes and is_boundary(self._form, tensor, self._trial.given):
             dtype = tf.float32.as_datatype_enum if tensor.dtype == tf.resource else tensor.dtype
             name = self._add(NodeDef(op="Placeholder", attr={"dtype": {"type": dtype}}))
             self._fed[name] = tensor

@@ -1,14 +1,16 @@
 """Compiles a pattern's formulas. Python's parser reads them; nothing is evaluated but arithmetic on numbers."""
 
 import ast
+import keyword
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from model_modifier.graph.algebra import power
-from model_modifier.graph.ops import ELEMENTWISE, UnsupportedError
+from model_modifier.graph.ops import ELEMENTWISE
 from model_modifier.graph.terms import REDUCTIONS
+from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match import expressions as ex
 from model_modifier.match.expressions import Alternative, Axes, Expression, Step
 from model_modifier.match.pattern_pb2 import Capture, Definition, Pattern
@@ -18,6 +20,7 @@ MAX_FORMULA_LENGTH = 4_000
 MAX_AXES = 8
 FUNCTIONS = frozenset(op.lower() for op in ELEMENTWISE)
 _NAMED_NUMBERS = {"pi": math.pi, "inf": math.inf}
+RESERVED = FUNCTIONS | REDUCTIONS | {*_NAMED_NUMBERS, *keyword.kwlist, "op", "optional", "where"}
 
 Named = Step | Capture
 
@@ -70,7 +73,9 @@ def _parse(definition: Definition) -> tuple[str, _Template]:
 
 
 def _axes(index: ast.expr) -> Axes:
-    axes = _names(index.elts if isinstance(index, ast.Tuple) else [index])
+    """A `1` stands for a dimension of that size, and gets a name that nothing else can have."""
+    listed = enumerate(index.elts if isinstance(index, ast.Tuple) else [index])
+    axes = _names([ast.Name(f"1.{at}") if ast.unparse(each) == "1" else each for at, each in listed])
     if len(axes) > MAX_AXES:
         raise PatternError(f"[{', '.join(axes)}] has more than {MAX_AXES} axes")
     return axes
@@ -158,8 +163,9 @@ class _Formula:
 
     def body(self, node: ast.expr, axes: Axes) -> Expression:
         port = 0
-        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and type(node.slice.value) is int:
-            node, port = node.value, node.slice.value
+        match node:
+            case ast.Subscript(value=ast.Call(func=ast.Attribute()) as call, slice=ast.Constant(value=int(port))):
+                node = call
         match node:
             case ast.Call(func=ast.Attribute(value=ast.Name(id="op"), attr=name), args=inputs, keywords=[]):
                 return ex.Op(ast.unparse(node), [self._op_input(each) for each in inputs], name, axes, port)
@@ -235,7 +241,7 @@ class _Formula:
 
     def _indexed(self, node: ast.Subscript, known: Axes) -> Expression:
         text, named, axes = ast.unparse(node), self._named(node.value), _axes(node.slice)
-        if unknown := [axis for axis in axes if axis not in known]:
+        if unknown := [axis for axis in axes if axis not in known and axis.isidentifier()]:
             raise PatternError(f"the axis `{unknown[0]}` is neither on the left side nor reduced")
         if len(axes) != (named.rank if isinstance(named, Step) else len(named.size)):
             raise PatternError(f"`{text}` has the wrong number of axes")
@@ -244,7 +250,7 @@ class _Formula:
         if named.kind == Capture.NUMBER:
             raise PatternError(f"`{named.name}` is a number, which has no axes")
         self.captures[named.name] = None
-        return ex.Take(f"{named.name}[{', '.join(axes)}]", named, axes)
+        return ex.Take(f"{named.name}[{ast.unparse(node.slice).strip('()')}]", named, axes)
 
     def _named(self, node: ast.expr) -> Named:
         match node:

@@ -5,77 +5,48 @@ step's matches do not depend on the rest of the pattern: each is worked out once
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import combinations, islice, permutations
-from typing import Any, NamedTuple
+from typing import Any
 
+from model_modifier.errors import RefusalError
 from model_modifier.graph.algebra import Part, Weighted, distributes, power, weighted
 from model_modifier.graph.arithmetic import function_detail
 from model_modifier.graph.body import Node
 from model_modifier.graph.emit import Slots
 from model_modifier.graph.layout import Value
 from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.ops import UnsupportedError
 from model_modifier.graph.sizes import product
 from model_modifier.graph.terms import CONSTANT, LEAF, PRODUCT, SUM, Ref, Term, operands
+from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match import expressions as ex
 from model_modifier.match.expressions import Alternative, Expression, Step
+from model_modifier.match.outcomes import (
+    MOST_MATCHES,
+    TOLERANCE,
+    Bindings,
+    Captured,
+    Match,
+    Miss,
+    Outcome,
+    SizeOf,
+    best,
+    exactly,
+    is_close,
+    joined,
+    merged,
+    misscaled,
+    then,
+    times,
+)
 from model_modifier.match.pattern_pb2 import Capture, Definition
 
-TOLERANCE = 1e-6
-_MOST_MATCHES = 24
+_RECURSION_LIMIT = 15_000
 _MOST_TRIES = 720
-
-Bindings = dict[Hashable, Any]
-"""By name: a `Captured`, None if it is absent, a number, a label, or a list of bindings. By `SizeOf`: a size."""
-
-
-class Captured(NamedTuple):
-    term: Term
-    slots: Slots
-
-
-class SizeOf(NamedTuple):
-    name: str
-
-
-class Match(NamedTuple):
-    factor: float
-    """The term is this many times the expression."""
-    bindings: Bindings
-    progress: int = 1
-    """How many expressions have matched."""
-
-
-@dataclass(frozen=True)
-class Miss:
-    """Where an attempt stopped."""
-
-    term: Term
-    expected: str
-    progress: int = 0
-    formula: str = ""
-
-    def after(self, progress: int) -> "Miss":
-        return Miss(self.term, self.expected, self.progress + progress, self.formula)
-
-
-Outcome = list[Match] | Miss
-
-
-def best(outcomes: Iterable[Outcome]) -> Outcome:
-    """All of the matches or, if there are none, the miss that got furthest."""
-    matches: list[Match] = []
-    furthest = None
-    for outcome in outcomes:
-        if not isinstance(outcome, Miss):
-            matches += (each for each in outcome if not any(each[:2] == other[:2] for other in matches))
-        elif furthest is None or outcome.progress > furthest.progress:
-            furthest = outcome
-        if len(matches) >= _MOST_MATCHES:
-            break
-    return matches or furthest or []
 
 
 class Matcher:
@@ -90,7 +61,8 @@ class Matcher:
         furthest = Miss(value.term, f"`{step.name}`")
         for choice in islice(permutations(range(step.rank), len(order)), _MOST_TRIES):
             slots = tuple(choice[order.index(axis)] for axis in range(len(order)))
-            outcome = _exactly(self._step(step, value.term, slots, 1.0), value.term, f"`{step.name}`", TOLERANCE)
+            with _deep_recursion():
+                outcome = exactly(self._step(step, value.term, slots, 1.0), value.term, f"`{step.name}`", TOLERANCE)
             if not isinstance(outcome, Miss):
                 return slots, outcome[0].bindings
             furthest = max(furthest, outcome, key=lambda miss: miss.progress)
@@ -122,7 +94,7 @@ class Matcher:
     def _match(self, expression: Expression, ref: Ref, scale: float, definition: Definition) -> Outcome:
         """Matches `scale` times `ref`."""
         if scale != 1 and not expression.takes_scale:
-            return _scaled(self._match(expression, ref, 1.0, definition), scale)
+            return times(self._match(expression, ref, 1.0, definition), scale)
         if not isinstance(expression, ex.Take | ex.Use | ex.Scaled) and _is_multiple(ref.term):
             return self._match(expression, operands(ref)[0], scale * ref.term.number, definition)
         return _RULES[type(expression)](self, expression, ref, scale, definition) or _missed(ref, expression)
@@ -148,7 +120,7 @@ class Matcher:
                 zip(slots, ref.term.sizes, strict=True)
             )
             named = [{SizeOf(capture.size[slot]): size} for slot, size in sizes.items()]
-            bindings = _joined({capture.name: Captured(ref.term, slots)}, *named)
+            bindings = merged({capture.name: Captured(ref.term, slots)}, *named)
             if self._form.home(ref.term) and isinstance(bindings, dict):
                 matches.append(Match(factor, bindings))
             if not _is_multiple(ref.term):
@@ -165,9 +137,9 @@ class Matcher:
         scale /= scaled.coefficient
         if scaled.number is None:
             return self._match(scaled.operand, ref, scale, definition)
-        return _then(
+        return then(
             self._match(scaled.operand, ref, 1.0, definition),
-            lambda match: _join(match._replace(factor=1.0), Match(1.0, {scaled.number: scale * match.factor}), ref),
+            lambda match: joined(match._replace(factor=1.0), Match(1.0, {scaled.number: scale * match.factor}), ref),
         )
 
     def _add(self, add: ex.Add, ref: Ref, scale: float, definition: Definition) -> Outcome:
@@ -177,7 +149,7 @@ class Matcher:
             return self._match(expression, self._algebra.sum_of(addends), scale, definition)
 
         def agree(first: float, second: float) -> float | None:
-            return first if _is_close(first, second, definition.tolerance) else None
+            return first if is_close(first, second, definition.tolerance) else None
 
         addends = weighted(ref) if ref.term.op == SUM else [(ref, 1.0)]
         return self._share(ref, add.operands, [each.addends for each in add.operands], addends, group, agree)
@@ -192,10 +164,10 @@ class Matcher:
                 return self._match(expression, self._algebra.product_of(some), share, definition)
 
             outcome = self._share(ref, multiply.operands, room, factors, group, lambda first, second: first * second)
-            return outcome if taker else _scaled(outcome, coefficient)
+            return outcome if taker else times(outcome, coefficient)
 
         furthest: Outcome = []
-        for factors, coefficient in islice(self._openings(ref, sum(room)), _MOST_MATCHES):
+        for factors, coefficient in islice(self._openings(ref, sum(room)), MOST_MATCHES):
             furthest = best([furthest, attempt(factors, scale * coefficient)])
             if furthest and not isinstance(furthest, Miss):
                 break
@@ -240,30 +212,30 @@ class Matcher:
             if next(tries, None) is None:
                 return []
             if not chosen:
-                return _then(share(position + 1, rest, so_far), lambda match: _join(match, _absent(expression), ref))
+                return then(share(position + 1, rest, so_far), lambda match: joined(match, _absent(expression), ref))
             outcome = group(expression, [left[at] for at in chosen])
             if so_far is not None:
-                joined = _then(outcome, lambda match: join(so_far, match, expression, left[chosen[0]][0]))
-                outcome = outcome.after(so_far.progress) if isinstance(outcome, Miss) else joined
-            return _then(outcome, lambda match: share(position + 1, rest, match))
+                agreed = then(outcome, lambda match: join(so_far, match, expression, left[chosen[0]][0]))
+                outcome = outcome.after(so_far.progress) if isinstance(outcome, Miss) else agreed
+            return then(outcome, lambda match: share(position + 1, rest, match))
 
         def join(first: Match, second: Match, expression: Expression, where: Ref) -> Outcome:
             factor = combine(first.factor, second.factor)
             if factor is None:
                 ratio = second.factor / first.factor if first.factor else math.inf
-                return _misscaled(where.term, f"`{expression.text}`", ratio, first.progress + second.progress)
-            return _join(first._replace(factor=factor), second, where)
+                return misscaled(where.term, f"`{expression.text}`", ratio, first.progress + second.progress)
+            return joined(first._replace(factor=factor), second, where)
 
         tries = iter(range(_MOST_TRIES))
         return share(0, items, None)
 
     def _power(self, raised: ex.Power, ref: Ref, _: float, definition: Definition) -> Outcome:
-        for factors, coefficient in islice(self._openings(ref, 1), _MOST_MATCHES):
+        for factors, coefficient in islice(self._openings(ref, 1), MOST_MATCHES):
             base, exponent = factors[0]
             if math.isclose(exponent, raised.exponent):
-                return _then(
+                return then(
                     self._match(raised.operands[0], base, 1.0, definition),
-                    lambda match, coefficient=coefficient: _raised(match, coefficient, raised.exponent),  # type: ignore[misc]
+                    partial(_raised, coefficient=coefficient, exponent=raised.exponent),
                 )
         return []
 
@@ -286,14 +258,14 @@ class Matcher:
             return []
         outcome: Outcome = [Match(1.0, {})]
         for expression, ref, scale in zip(expressions, refs, scales, strict=True):
-            own = _exactly(
+            own = exactly(
                 self._match(expression, ref, scale, definition), ref.term, f"`{expression.text}`", definition.tolerance
             )
             if isinstance(outcome, Miss):
                 break
             if isinstance(own, Miss):
                 return own.after(outcome[0].progress)
-            outcome = best(_join(first, second, ref) for first in outcome for second in own)
+            outcome = best(joined(first, second, ref) for first in outcome for second in own)
         return outcome
 
     def _reduce(self, reduce: ex.Reduce, ref: Ref, _: float, definition: Definition) -> Outcome:
@@ -320,7 +292,8 @@ class Matcher:
             return []
         if _named(whole, op.axes) != ref or not _has_attributes(node, definition):
             return []
-        expressions, refs = [], []
+        expressions: list[Expression] = []
+        refs = []
         for expression, each in zip(op.operands, node.inputs, strict=True):
             if isinstance(expression, ex.Literal):
                 if not _is_same_literal(self._form.literal(each), expression.value):
@@ -355,15 +328,11 @@ def _is_multiple(term: Term) -> bool:
     return term.op == PRODUCT and term.weights == (1,) and 0 < abs(term.number) < math.inf
 
 
-def _is_close(first: float, second: float, tolerance: float) -> bool:
-    return math.isclose(first, second, rel_tol=max(tolerance, TOLERANCE))
-
-
 def _is_same_literal(found: Any, wanted: Any) -> bool:
     if isinstance(found, list) and isinstance(wanted, list):
         return len(found) == len(wanted) and all(map(_is_same_literal, found, wanted))
     if isinstance(found, float) and isinstance(wanted, float):
-        return _is_close(found, wanted, TOLERANCE)
+        return is_close(found, wanted, TOLERANCE)
     return bool(found == wanted)
 
 
@@ -387,20 +356,6 @@ def _missed(ref: Ref, expression: Expression) -> Miss:
     return Miss(ref.term, f"`{expression.text}`")
 
 
-def _misscaled(term: Term, expected: str, ratio: float, progress: int) -> Miss:
-    return Miss(term, f"{expected} and not {ratio:.6g} times that", progress)
-
-
-def _then(outcome: Outcome, step: Callable[[Match], Outcome]) -> Outcome:
-    return outcome if isinstance(outcome, Miss) else best(map(step, outcome))
-
-
-def _scaled(outcome: Outcome, scale: float) -> Outcome:
-    if isinstance(outcome, Miss):
-        return outcome
-    return [Match(match.factor * scale, match.bindings, match.progress) for match in outcome]
-
-
 def _raised(match: Match, coefficient: float, exponent: float) -> Outcome:
     try:
         return [Match(coefficient * power(match.factor, exponent), match.bindings, match.progress + 1)]
@@ -408,47 +363,29 @@ def _raised(match: Match, coefficient: float, exponent: float) -> Outcome:
         return []
 
 
-def _exactly(outcome: Outcome, term: Term, expected: str, tolerance: float) -> Outcome:
-    def keep(match: Match) -> Outcome:
-        is_exact = _is_close(match.factor, 1.0, tolerance)
-        return [match._replace(factor=1.0)] if is_exact else _misscaled(term, expected, match.factor, match.progress)
-
-    return _then(outcome, keep) or Miss(term, expected)
-
-
 def _absent(expression: Expression) -> Match:
     assert isinstance(expression, ex.Take | ex.Number)
     return Match(1.0, {expression.name: 0.0} if isinstance(expression, ex.Number) else {expression.capture.name: None})
-
-
-def _joined(first: Bindings, *others: Bindings) -> Bindings | Hashable:
-    """All of the bindings, or the key on which they disagree."""
-    joined = dict(first)
-    for key, value in (item for other in others for item in other.items()):
-        held = joined.setdefault(key, value)
-        if (
-            held is not value
-            and held != value
-            and not (type(held) is type(value) is float and _is_close(held, value, 0))
-        ):
-            return key
-    return joined
-
-
-def _join(first: Match, second: Match, where: Ref) -> Outcome:
-    """Keeps the first one's factor."""
-    bindings, progress = _joined(first.bindings, second.bindings), first.progress + second.progress
-    if isinstance(bindings, dict):
-        return [Match(first.factor, bindings, progress)]
-    name = f"size `{bindings.name}`" if isinstance(bindings, SizeOf) else f"`{bindings}`"
-    return Miss(where.term, f"the same {name} as in the rest of the match", progress)
 
 
 def _labelled(match: Match, alternative: Alternative, lists: Bindings, term: Term) -> Outcome:
     """Records an alternative's labels, and moves its own bindings to the end of its list if it has one."""
     definition, bindings = alternative.definition, lists | match.bindings
     if not definition.collect:
-        return _join(match._replace(bindings=bindings), Match(1.0, dict(definition.label), 0), Ref(term))
+        return joined(match._replace(bindings=bindings), Match(1.0, dict(definition.label), 0), Ref(term))
     record = {name: bindings.pop(name, None) for name in alternative.own_captures} | dict(definition.label)
     bindings[definition.collect] = (*bindings[definition.collect], record)
     return [match._replace(bindings=bindings)]
+
+
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """The matcher recurses once for each level of the pattern, and an extracted pattern may be a whole model."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+    try:
+        yield
+    except RecursionError as error:
+        raise RefusalError("The recipe's pattern is nested too deeply to match. Split it into smaller ones.") from error
+    finally:
+        sys.setrecursionlimit(limit)

@@ -9,11 +9,11 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from model_modifier.errors import RefusalError
 from model_modifier.graph.body import Node, Tensor, op_def
 from model_modifier.graph.emit import FLOAT, Emitter
-from model_modifier.graph.ops import UnsupportedError
 from model_modifier.graph.stated_shapes import REJECTIONS, inferred_shapes
+from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.files import FORMAT_VERSION
 from model_modifier.match.formulas import Compiled, PatternError, compile_pattern
-from model_modifier.match.matcher import Bindings, Captured, SizeOf
+from model_modifier.match.outcomes import Bindings, Captured, SizeOf
 from model_modifier.match.recipe_pb2 import Recipe
 
 
@@ -112,6 +112,7 @@ def _infer_types(node: NodeDef, inputs: Sequence[Tensor]) -> None:
         own, dtypes = dtypes[:count], dtypes[count:]
         inferred[argument.number_attr] = AttrValue(i=count)
         inferred[argument.type_list_attr] = AttrValue(list={"type": own})
-        inferred |= {argument.type_attr: AttrValue(type=dtype) for dtype in own[:1]}
+        if own:
+            inferred[argument.type_attr] = AttrValue(type=own[0])
     for name in inferred.keys() - {"", *node.attr}:
         node.attr[name].CopyFrom(inferred[name])

@@ -82,7 +82,7 @@ class Samples:
         strides = [
             whole.strides[steps[each][0]] * self.length(steps[each][1]) if each in steps else 0 for each in places
         ]
-        start = whole[(*(slice(offset, None) for offset in view.offsets), ...)]
+        start = whole[tuple(slice(offset, None) for offset in view.offsets)]
         spread = np.lib.stride_tricks.as_strided(start, [size for sizes in dims for size in sizes], strides)
         return spread.reshape([math.prod(sizes) for sizes in dims])
 

@@ -1,20 +1,16 @@
 """Finds every place in a graph where a pattern matches and can be replaced."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from model_modifier.errors import RefusalError
 from model_modifier.graph.body import Node, Tensor
 from model_modifier.graph.emit import Slots
 from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.terms import CONSTANT, LEAF, PRODUCT, Term
 from model_modifier.match.expressions import Step
-from model_modifier.match.matcher import Bindings, Captured, Matcher, Miss
-
-_RECURSION_LIMIT = 15_000
+from model_modifier.match.matcher import Matcher
+from model_modifier.match.outcomes import Bindings, Captured, Miss
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +57,7 @@ def search(form: NormalForm, root: Step) -> Findings:
     for term, tensors in reversed(results.items()):
         if tensors[0].node in settled:
             continue
-        with _deep_recursion():
-            outcome = matcher.root(root, form.value(tensors[0]))
+        outcome = matcher.root(root, form.value(tensors[0]))
         if isinstance(outcome, Miss):
             if findings.miss is None or outcome.progress >= findings.miss.progress:
                 findings.miss = outcome
@@ -128,16 +123,3 @@ def _leak(form: NormalForm, occurrence: Occurrence, inner: list[Tensor]) -> Leak
         if readers or tensor in form.outputs:
             return Leak(occurrence.results[0].node, tensor.node, next(iter(readers), None))
     return None
-
-
-@contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """The matcher recurses once for each level of the pattern, and an extracted pattern may be a whole model."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
-    try:
-        yield
-    except RecursionError as error:
-        raise RefusalError("The recipe's pattern is nested too deeply to match. Split it into smaller ones.") from error
-    finally:
-        sys.setrecursionlimit(limit)

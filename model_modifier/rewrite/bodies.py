@@ -10,9 +10,9 @@ from model_modifier.graph.body import Body, Node, Tensor, reachable
 from model_modifier.graph.edit import substitute
 from model_modifier.graph.emit import Emitter
 from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.ops import UnsupportedError
+from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.check import NumericCheck
-from model_modifier.match.matcher import Miss
+from model_modifier.match.outcomes import Miss
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.match.samples import Trial
 from model_modifier.match.search import Findings, Occurrence, search
@@ -36,11 +36,6 @@ class Outcome:
     @property
     def changes(self) -> int:
         return len(self.encoders) + len(self.replacements)
-
-
-def explain(miss: Miss) -> str:
-    place = f"at the node {miss.term.origin}" if miss.term.origin else "at a constant"
-    return f"{place}, where it expected {miss.expected}" + (f", as in `{miss.formula}`" if miss.formula else "")
 
 
 @dataclass(frozen=True)
@@ -83,9 +78,9 @@ class BodyRewriter:
             with self._or_left(occurrence, outcome):
                 layers.append(read_layer(form, self.recipe, occurrence))
         miss = findings.miss
-        if layers and miss and miss.progress > _NEAR_MISS:
-            if not any(miss.term.origin in each.nodes for each in findings.occurrences):
-                outcome.left.append(f"Something like a layer stays in TensorFlow. The match stopped {explain(miss)}.")
+        is_elsewhere = miss and not any(miss.term.origin in each.nodes for each in findings.occurrences)
+        if layers and miss and is_elsewhere and miss.progress > _NEAR_MISS:
+            outcome.left.append(f"Something like a layer stays in TensorFlow. The match stopped {miss}.")
         return form, layers
 
     def _replace(self, body: Body, own: set[Node], outcome: Outcome, is_literal: bool) -> list[float | None]:
@@ -132,4 +127,5 @@ class BodyRewriter:
             outcome.left.append(self._stays(occurrence.results[0].node, f"{cause}."))
 
     def _stays(self, result: Node, cause: str) -> str:
-        return f"The {'layer' if self.recipe.target.op == OP else 'match'} that ends at {result} stays in TensorFlow: {cause}"
+        noun = "layer" if self.recipe.target.op == OP else "match"
+        return f"The {noun} that ends at {result} stays in TensorFlow: {cause}"

@@ -33,6 +33,7 @@ class GraphRewriter:
         self._bodies = bodies
         self._library = Library(graph)
         self._new: dict[str, FunctionDef] = {}
+        self._plain_branches: set[str] = set()
 
     def run(self) -> list[tuple[str, Outcome]]:
         """Edits the graph, and says what became of each entry point."""
@@ -97,7 +98,7 @@ class GraphRewriter:
         for _, attr in sorted(stored.attr.items()):
             for reference in [attr.func] if attr.HasField("func") else attr.list.func:
                 function = self._library.functions.get(reference.name)
-                if function is None or function.signature.attr:
+                if function is None or function.signature.attr or reference.name in self._plain_branches:
                     continue
                 body = read_function(self._library, reference.name)
                 _pass_captures(node, body)
@@ -106,6 +107,8 @@ class GraphRewriter:
                     self._new[reference.name] = as_function(body, function)
                     self._new[reference.name].signature.name = reference.name
                     node.stored = stored
+                else:
+                    self._plain_branches.add(reference.name)
 
 
 def _pass_captures(node: Node, body: Body) -> None:

@@ -1,0 +1,5 @@
+"""The error by which the analysis declines one node or one match, and goes on with the rest."""
+
+
+class UnsupportedError(Exception):
+    """Its message, if it has one, says why: "it computes in float16"."""
