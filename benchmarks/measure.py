@@ -20,13 +20,14 @@ from benchmarks.results import Results, Row
 
 TURN_SECONDS = 0.2
 """An engine repeats a batch for at least this long in each of its turns."""
+UNTRAINED_HEAD = "This head is untrained, so its answers flip easily. `--model distilbert --sst2 FILE` judges accuracy."
 
 
 def measure(plan: Plan) -> Results:
     options = plan.options
     references = reference_outputs(plan)
     running: list[tuple[Worker, Row]] = []
-    notes = []
+    notes = [UNTRAINED_HEAD] if options.model.exported_head else []
     with ExitStack() as workers:
         for contestant in tqdm(options.contestants, "starting", disable=None):
             try:
