@@ -6,7 +6,7 @@ import pytest
 from model_modifier import hub
 from model_modifier.evaluate.tokens import Tokenizer
 from model_modifier.replace import replace
-from tests.exporters.judge import InSession, assert_same_answers, batches, feed, fused_runs, rows_read
+from tests.exporters.judge import InSession, assert_same_answers, batches, fused_runs, rows_read
 
 TEXT = "The river rose overnight, and by morning the old bridge was closed to everyone but the engineers who built it."
 
@@ -27,7 +27,8 @@ def test_a_trained_model_fuses_and_keeps_its_answers(name, variant, layers, rows
 
     def feed_text(specs, mask):
         ids = np.broadcast_to(tokens.ids[: mask.shape[1]], mask.shape)
-        return {name: ids if name == "input_ids" else value for name, value in feed(specs, mask).items()}
+        values = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
+        return {name: values[name] for name in specs}
 
     replace(original, tmp_path / "fused")
 

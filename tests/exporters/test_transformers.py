@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import transformers
-from model_modifier.replace import replace
 
 from model_modifier.errors import RefusalError
+from model_modifier.replace import replace
 from tests.exporters.judge import Loaded, assert_same_answers, batches, fused_runs, nodes_of, randomise, rows_read
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 40}
