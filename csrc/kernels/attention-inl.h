@@ -13,6 +13,16 @@ static_assert(kQueryBlock % kQueries == 0);
 // A key whose score is this far below the best has a weight of under 1e-13.
 constexpr float kNegligibleScore = 30;
 
+// sums[r] += Σₖ left[r · kRowStride + k · kDepthStride] · right[k], where `right` is [depth, kQueries].
+template <size_t kRowStride, size_t kDepthStride, size_t R>
+HWY_INLINE void AddProducts(Floats (&sums)[R][kQueryVectors], const float* left, const float* right, size_t depth) {
+  // GCC keeps the sums in memory if the loop might not run.
+  do {
+    FloatStep(sums, [&](size_t r) { return left[r * kRowStride]; }, right);
+    left += kDepthStride, right += kQueries;
+  } while (--depth);
+}
+
 // Covers out [rows, kQueries] with register tiles, each of which add(sums, first row) fills.
 template <class Add>
 HWY_INLINE void SmallProduct(size_t rows, float* out, const Add& add) {
@@ -86,14 +96,12 @@ class QueryBlock {
       const float* query = a_.queries[QueryOf(lane)];
       _Pragma("GCC unroll 8") for (size_t k = 0; k < head_size; ++k) transposed[k * kQueries + lane] = query[k] * scale;
     }
-    const Strips keys = keys_;
     SmallProduct(a_.key_count, scores_.data, [&](auto& sums, size_t key) __attribute__((always_inline)) {
-      for (size_t column = 0; column < head_size; column += kQueries) {
-        const float *strip = keys.At(column)[key], *queries = transposed + column * kQueries;
-        _Pragma("GCC unroll 2") for (size_t k = 0; k < HWY_MIN(kQueries, head_size - column); ++k) {
-          FloatStep(sums, [&](size_t r) { return strip[r * kQueries + k]; }, queries + k * kQueries);
-        }
-      }
+      size_t column = 0;
+      do {
+        AddProducts<kQueries, 1>(sums, keys_.At(column)[key], transposed_[column],
+                                 HWY_MIN(kQueries, head_size - column));
+      } while ((column += kQueries) < head_size);
     });
   }
 
@@ -125,8 +133,12 @@ class QueryBlock {
         ApplyMask(mask, [&](Floats s, Floats m) { return hn::Add(s, hn::Mul(value, m)); });
       } else if (mask.kind == MaskKind::kSelect) {
         ApplyMask(mask, [&](Floats s, Floats m) { return hn::IfThenElse(hn::Eq(m, hn::Zero(df)), value, s); });
-      } else {
+      } else if (mask.kind == MaskKind::kMultiply) {
         ApplyMask(mask, [&](Floats s, Floats m) { return hn::Mul(s, hn::Mul(value, m)); });
+      } else {
+        ApplyMask(mask, [&](Floats p, Floats m) {
+          return hn::IfThenZeroElse(hn::Eq(m, hn::Zero(df)), hn::Mul(p, hn::Mul(value, m)));
+        });
       }
     }
   }
@@ -150,7 +162,8 @@ class QueryBlock {
     }
     for (size_t v = 0; v < kQueryVectors; ++v) {
       Store(best[v], best_ + v * kLanes);
-      Store(hn::Div(Splat(1), sums[v]), inverse_sums_ + v * kLanes);
+      // A sum is NaN only if a weight is, and those that a gate does not zero pass it on.
+      Store(hn::IfThenElse(hn::IsNaN(sums[v]), Splat(1), hn::Div(Splat(1), sums[v])), inverse_sums_ + v * kLanes);
     }
   }
 
@@ -158,35 +171,30 @@ class QueryBlock {
     alignas(64) float mixed[kQueries * kQueries];
     for (size_t column = 0, size = a_.head_size; column < size; column += kQueries) {
       SmallProduct(count_, mixed, [&](auto& sums, size_t query) __attribute__((always_inline)) {
-        const float *weights = scores_.data + query, *strip = values_.At(column).data;
-        const float* end = strip + a_.key_count * kQueries;
-        // GCC keeps the sums in memory if the loop might not run.
-        do {
-          FloatStep(sums, [&](size_t r) { return weights[r]; }, strip);
-          weights += kQueries, strip += kQueries;
-        } while (strip < end);
+        AddProducts<1, kQueries>(sums, scores_.data + query, values_.At(column).data, a_.key_count);
       });
       for (size_t query = 0; query < count_; ++query) {
-        for (size_t c = 0; c < kQueries && column + c < size; c += kLanes) {
+        for (size_t c = 0, width = HWY_MIN(kQueries, size - column); c < width; c += kLanes) {
           const Floats v = hn::Mul(Load(mixed + query * kQueries + c), Splat(inverse_sums_[query]));
           float* to = a_.out[first_ + query] + column + c;
-          HWY_LIKELY(column + c + kLanes <= size) ? Store(v, to) : hn::StoreN(v, df, to, size - column - c);
+          HWY_LIKELY(width - c >= kLanes) ? Store(v, to) : hn::StoreN(v, df, to, width - c);
         }
       }
     }
   }
 
-  // By Cauchy-Schwarz, a dropped key's score is at most ‖scaled query‖·‖key‖ and its offset. A query that is not
-  // finite gives NaN with any keys.
+  // By Cauchy-Schwarz, a dropped key's score is at most ‖scaled query‖·‖key‖ and its offset. A query with NaN in it
+  // gives NaN with any keys.
   bool DroppedKeysAreNegligible() const {
     alignas(64) float norms[kQueries];
-    for (size_t lane = 0; lane < kQueries; lane += kLanes) {
-      Floats squares = hn::Zero(df);
-      for (size_t k = 0; k < a_.head_size; ++k) {
-        squares = hn::MulAdd(Load(transposed_[k] + lane), Load(transposed_[k] + lane), squares);
+    Floats squares[kQueryVectors] = {hn::Zero(df), hn::Zero(df)};
+    for (const float* q = transposed_.data; q < transposed_[a_.head_size]; q += kQueries) {
+      UNROLL
+      for (size_t v = 0; v < kQueryVectors; ++v) {
+        squares[v] = hn::MulAdd(Load(q + v * kLanes), Load(q + v * kLanes), squares[v]);
       }
-      Store(hn::Sqrt(squares), norms + lane);
     }
+    for (size_t v = 0; v < kQueryVectors; ++v) Store(hn::Sqrt(squares[v]), norms + v * kLanes);
     for (size_t i = 0; i < count_; ++i) {
       const float most = a_.dropped_offsets[first_ + i] + norms[i] * a_.dropped_key_norm;
       if (norms[i] == norms[i] && !(most < best_[i] - kNegligibleScore)) return false;

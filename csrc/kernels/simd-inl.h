@@ -47,6 +47,8 @@ template <class V>
 HWY_INLINE V Pinned(V v) {
 #if HWY_ARCH_X86
   asm volatile("" : "+v"(v.raw));
+#else
+  asm volatile("" : "+w"(v.raw));
 #endif
   return v;
 }

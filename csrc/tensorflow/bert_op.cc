@@ -181,6 +181,15 @@ class BertOp : public EncoderKernel {
           {{settings.mask_kinds[i], settings.mask_values[i], floats(masks[i]), s[1], s[2], s[3]}, s[0]});
     }
     for (const Tensor& mask : row_masks) {
+      // A graph may broadcast one sequence, or one position, against several masks. Then all of it counts as read.
+      const auto wider = [&](int64_t size, int from_end) {
+        return size == 1 && mask.dims() >= from_end && mask.dim_size(mask.dims() - from_end) != 1;
+      };
+      static constexpr float kRead = 1;
+      if (wider(sequences, 2) || wider(length, 1)) {
+        batch.row_masks.push_back({&kRead, 0, 0});
+        continue;
+      }
       const auto s = Broadcast("a row mask", mask, {sequences, length});
       batch.row_masks.push_back({floats(mask), s[0], s[1]});
     }

@@ -18,12 +18,16 @@ def normal(*shapes):
     return [random.standard_normal(shape, np.float32).astype(np.float64) for shape in shapes]
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 3e-6), ("bfloat16", 0.015), ("int8", 0.07)])
+@pytest.mark.parametrize(("precision", "deviation"), [("fp32", 5e-7), ("bfloat16", 0.0025), ("int8", 0.016)])
 @drawn
 @given(rows=st.integers(0, 40), depth=st.integers(16, 700), columns=st.integers(1, 140))
-def test_dense_matches_float64(path, precision, tolerance, rows, depth, columns):
+def test_dense_matches_float64(path, precision, deviation, rows, depth, columns):
     x, weights, bias = normal((rows, depth), (depth, columns), (columns,))
-    assert_allclose(_native.dense(path, precision, x, weights, bias), x @ weights + bias, atol=tolerance * depth**0.5)
+    # The deviation of the rounding error, as a share of the size that such a row and column give on average.
+    size = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weights, axis=0)) / depth**0.5
+    errors = (_native.dense(path, precision, x, weights, bias) - (x @ weights + bias)) / size / deviation
+    assert np.all(np.abs(errors) < 6)
+    assert errors.size < 1000 or errors.std() < 1.15  # a sample, in which rows and columns recur
 
 
 @drawn

@@ -67,6 +67,20 @@ def test_a_fully_masked_sequence_attends_to_everything():
     assert_allclose(encoder(x, masks, first_row_only=True)[:, 0], encoder.reference(x, masks)[:, 0], atol=5e-3)
 
 
+def test_a_gate_zeroes_the_nan_of_a_row_that_is_all_minus_infinity():
+    encoder, keep = Encoder(), (KEEP[:, :, None] * KEEP[:, None, :])[:, None]
+    x = encoder.input()
+    expected = encoder.reference(x, [("select", -1e9, keep), ("gate", 1, keep)])
+    assert_allclose(encoder(x, [("select", -np.inf, keep), ("gate", 1, keep)]), expected, atol=1e-5)
+    assert np.isnan(encoder(x, [("select", -np.inf, keep)])[0]).all()
+
+
+def test_one_sequence_pooled_by_several_masks_is_read_whole():
+    encoder = Encoder()
+    x = encoder.input(batch=1)
+    assert_array_equal(encoder(x, row_masks=[KEEP]), encoder(x))
+
+
 def test_a_weak_mask_hides_nothing():
     encoder, masks = Encoder(), [padding_mask(KEEP, -3)]
     x = encoder.input()
