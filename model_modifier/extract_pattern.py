@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from model_modifier import cli
@@ -12,12 +13,13 @@ from model_modifier.graph.body import Body, Node
 from model_modifier.graph.inline import Library, read_function, read_top_level
 from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.unsupported import UnsupportedError
+from model_modifier.match.expressions import Step
 from model_modifier.match.extract import describe
 from model_modifier.match.files import write_proto
 from model_modifier.match.formulas import compile_pattern
 from model_modifier.match.outcomes import Miss
 from model_modifier.match.pattern_pb2 import Pattern
-from model_modifier.match.search import Findings, search
+from model_modifier.match.search import search, search_body
 from model_modifier.model import Graph, Model, entry_points, read_model
 from model_modifier.model.calls import functions_reached
 from model_modifier.model.edges import node_of
@@ -77,8 +79,9 @@ def _bodies(graph: Graph, function: str | None, path: Path) -> Iterator[Body]:
     yield from (read_function(library, name, by_function.get(name)) for name in names)
 
 
-def _layers(form: NormalForm) -> Findings:
-    return search(form, compile_pattern(bert_recipe().pattern).root)
+@cache
+def _layer() -> Step:
+    return compile_pattern(bert_recipe().pattern).root
 
 
 def _encoder(model: Model, bodies: Iterator[Body]) -> Pattern:
@@ -86,7 +89,7 @@ def _encoder(model: Model, bodies: Iterator[Body]) -> Pattern:
         raise RefusalError(f"{model.path} is already fused. Name the original model.")
     misses: list[Miss] = []
     for body in bodies:
-        findings = _layers(NormalForm(body.live(), body.outputs.values()))
+        findings = search_body(body, _layer())[1]
         if findings.occurrences:
             return pattern_of(findings.occurrences)
         misses += filter(None, [findings.miss])
@@ -111,7 +114,7 @@ def _whole_layers(nodes: Sequence[Node], seed: Node, barriers: Collection[Node])
     ends = {form.value(node.output).term for node in barriers if form.has_value(node.output)}
     term = form.value(seed.output).term if form.has_value(seed.output) else None
     run = []
-    for layer in reversed(_layers(form).occurrences):
+    for layer in reversed(search(form, _layer()).occurrences):
         if layer.term is term:
             run.append(layer)
             term = layer.bindings["input"].term

@@ -12,7 +12,7 @@ from model_modifier.bert.layers import check_target
 from model_modifier.bert.recipe import bert_recipe
 from model_modifier.errors import RefusalError
 from model_modifier.fused.compact import compact as compacted
-from model_modifier.graph.body import op_def
+from model_modifier.graph.body import Node, op_def
 from model_modifier.match.check import NumericCheck
 from model_modifier.match.files import read_proto
 from model_modifier.match.recipe_pb2 import Recipe
@@ -78,6 +78,10 @@ def _load_recipe(recipe: PathLike | Recipe | None) -> CheckedRecipe:
         checked = check_recipe(read_proto(Path(recipe), Recipe), str(recipe))
     if op_def(checked.target.op) is None:
         raise checked.refusal(f"TensorFlow has no op named {checked.target.op}; if it is your own, pass --op-library")
+    if not Node("", checked.target.op, checked.target).is_pure:
+        raise checked.refusal(
+            f"its target must only compute a result, but {checked.target.op} has a state or an effect"
+        )
     check_target(checked)
     return checked
 
@@ -120,8 +124,8 @@ def _notes(model: Model, functions: Sequence[FunctionReport]) -> Iterator[str]:
         )
     if encoders and tf.config.list_physical_devices("GPU"):
         yield (
-            "This machine has a GPU, but BertOp runs only on the CPU. Load the model under `tf.device('CPU')`, "
-            "so that its variables are there too."
+            "This machine has a GPU, but BertOp runs only on the CPU, so the original model may be faster here. "
+            "To keep all of the fused model on the CPU, set CUDA_VISIBLE_DEVICES=-1."
         )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from model_modifier.bert.layers import Layer, Mask
 from model_modifier.graph.body import Tensor
 from model_modifier.graph.normal_form import NormalForm
+from model_modifier.graph.terms import View
 from model_modifier.match.samples import Fill, Trial
 
 _LENGTHS = {0: 2, 1: 8}
@@ -18,7 +19,9 @@ def trial_of(form: NormalForm, run: Sequence[Layer], replacements: Sequence[Tens
     first = run[0]
     given = set().union(*(layer.occurrence.given for layer in run)) - {layer.occurrence.term for layer in run}
     fills: dict[Tensor, Fill] = {each.tensor: _weight for layer in run for each in layer.parameters if each}
-    fills |= {form.source(mask.captured.term).tensor: partial(_mask, mask) for mask in first.masks}
+    for mask in first.masks:
+        view = form.source(mask.captured.term)
+        fills[view.tensor] = partial(_mask, mask, view)
     sizes = zip(first.input.slots, first.input.term.sizes, strict=True)
     lengths = {size: _LENGTHS[slot] for slot, size in sizes if slot in _LENGTHS}
     return Trial(form, run[-1].occurrence.results[0], given, replacements, fills, lengths)
@@ -29,9 +32,12 @@ def _weight(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return random.normal(0, max(shape, default=1) ** -0.5, shape)
 
 
-def _mask(mask: Mask, random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Hides every third key, and a different third for each sequence and query."""
-    is_hidden = sum(np.indices(shape, sparse=True), np.zeros(shape, int)) % 3 == 2
+def _mask(mask: Mask, view: View, random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Hides every third key, a different third for each query, and all of the second sequence."""
+    positions = np.indices(shape, sparse=True)
+    is_hidden = sum(positions, np.zeros(shape, int)) % 3 == 2
+    if 0 in mask.captured.slots:
+        is_hidden |= positions[view.steps[mask.captured.slots.index(0)][0]] == 1
     if mask.kind == "add":
         return (random.standard_normal(shape) - 30 * is_hidden) / (mask.value or 1)
     return is_hidden if mask.is_negated else ~is_hidden

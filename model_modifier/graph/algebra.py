@@ -7,7 +7,7 @@ No rule cancels a value against itself or regroups the large numbers of a mask, 
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import combinations, product
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from model_modifier.graph.unsupported import UnsupportedError
 
 MAX_OPERANDS = 12
 _LARGE = 1e3
-_ODD_FUNCTIONS = frozenset({"erf", "tanh"})
 
 Weighted = tuple[Ref, float]
 
@@ -41,9 +40,12 @@ class Algebra(Terms):
         constant = sum(part.weight * part.ref.term.number for part in parts if part.ref.term.op == CONSTANT)
         axes = {axis for part in variables for axis in part.ref.axes}
         addends: list[Weighted] = []
+        is_alone = len(variables) == 1 and abs(constant) <= _LARGE
         for ref, weight, is_open in variables:
+            if is_open and is_alone and constant and _is_multiple_of_offset(ref.term):
+                ref, weight = operands(ref)[0], weight * ref.term.number
             fits = len(ref.axes) == len(axes) and len(addends) + len(ref.term.operands) <= MAX_OPERANDS
-            if is_open and fits and _regroups(ref.term, is_alone=len(variables) == 1 and abs(constant) <= _LARGE):
+            if is_open and fits and _regroups(ref.term, is_alone):
                 addends += [(addend, weight * coefficient) for addend, coefficient in weighted(ref)]
             else:
                 addends.append((ref, weight))
@@ -66,15 +68,8 @@ class Algebra(Terms):
 
     def apply(self, function: str, refs: Sequence[Ref], detail: Hashable = None) -> Ref:
         """A function of each element."""
-        first = refs[0].term
-        if function in _ODD_FUNCTIONS and first.op == PRODUCT and first.number < 0:
-            positive = self.product_of(weighted(refs[0]), -first.number)
-            return self.product_of([(self.make(function, [positive]), 1.0)], -1.0)
-        if function == "maximum" and (others := [ref for ref in refs if not _is_constant(ref.term, 0)])[1:] == []:
-            return self.make("relu", others) if others else refs[0]
-        if function == "where" and first.op == CONSTANT:
-            return refs[1] if first.number else refs[2]
-        return self.make(function, refs, detail=detail)
+        rule = _FUNCTION_RULES.get(function)
+        return (rule and rule(self, function, *refs)) or self.make(function, refs, detail=detail)
 
     def reduce(self, kind: str, ref: Ref, axes: Sequence[Axis]) -> Ref:
         """A reduction over no axes is kept, so that a formula still matches where one of its sizes is 1."""
@@ -121,6 +116,54 @@ class Algebra(Terms):
         return addends
 
 
+def _odd(algebra: Algebra, function: str, x: Ref) -> Ref | None:
+    """f(-x) = -f(x)"""
+    if x.term.op != PRODUCT or not x.term.number < 0:
+        return None
+    positive = algebra.product_of(weighted(x), -x.term.number)
+    return algebra.product_of([(algebra.make(function, [positive]), 1.0)], -1.0)
+
+
+def _exponential(algebra: Algebra, _: str, x: Ref) -> Ref | None:
+    """exp(a - log(b)) = exp(a) / b"""
+    if x.term.op != SUM or x.term.weights != (1, -1) or x.term.operands[1].term.op != "log":
+        return None
+    minuend, logarithm = operands(x)
+    return algebra.product_of([(algebra.make("exp", [minuend]), 1.0), (operands(logarithm)[0], -1.0)])
+
+
+def _maximum(algebra: Algebra, _: str, *refs: Ref) -> Ref | None:
+    """maximum(x, 0) = relu(x)"""
+    others = [ref for ref in refs if not _is_constant(ref.term, 0)]
+    return algebra.make("relu", others) if len(others) == 1 else None
+
+
+def _logical(_: Algebra, function: str, *refs: Ref) -> Ref | None:
+    """m and m = m and true = m or false = m"""
+    others = [ref for ref in dict.fromkeys(refs) if not _is_constant(ref.term, function == "logicaland")]
+    return others[0] if len(others) == 1 else None
+
+
+def _where(algebra: Algebra, _: str, condition: Ref, yes: Ref, no: Ref) -> Ref | None:
+    """A constant condition picks its branch, and where(x > 0, x, 0) = relu(x)."""
+    if condition.term.op == CONSTANT:
+        return yes if condition.term.number else no
+    branches = {"greater": [yes, no], "greaterequal": [yes, no], "less": [no, yes], "lessequal": [no, yes]}
+    picks_larger = condition.term.op in branches and branches[condition.term.op] == operands(condition)
+    return _maximum(algebra, "maximum", yes, no) if picks_larger else None
+
+
+_FUNCTION_RULES: dict[str, Callable[..., Ref | None]] = {
+    "erf": _odd,
+    "exp": _exponential,
+    "logicaland": _logical,
+    "logicalor": _logical,
+    "maximum": _maximum,
+    "tanh": _odd,
+    "where": _where,
+}
+
+
 def power(base: float, exponent: float) -> float:
     try:
         return math.pow(base, exponent)
@@ -142,6 +185,16 @@ def _is_constant(term: Term, number: float) -> bool:
 
 def _is_large(term: Term) -> bool:
     return term.op in (CONSTANT, PRODUCT) and not abs(term.number) <= _LARGE
+
+
+def is_multiple(term: Term) -> bool:
+    return term.op == PRODUCT and term.weights == (1,) and 0 < abs(term.number) < math.inf
+
+
+def _is_multiple_of_offset(term: Term) -> bool:
+    """Whether this is c·(x + k), so that 1 - erfc(z) / 2 becomes (1 + erf(z)) / 2."""
+    inner = term.operands[0].term if is_multiple(term) and not _is_large(term) else None
+    return inner is not None and inner.op == SUM and any(each.term.op == CONSTANT for each in inner.operands)
 
 
 def _regroups(term: Term, is_alone: bool) -> bool:

@@ -86,12 +86,16 @@ class Arithmetic:
         dims: dict = {dim: sizes for dim, sizes in enumerate(value.dims) if dim not in reduced}
         return laid_out(self._algebra.reduce(kind, value.ref(labels), axes), labels, dims)
 
-    def softmax(self, value: Value) -> Value:
+    def softmax(self, value: Value, *, is_logarithm: bool) -> Value:
         last = [len(value.dims) - 1]
         axes = [(-1, place) for place in range(len(value.dims[-1]))]
         scores = _closed(self._each([value], lambda parts: self._algebra.without_offsets(parts[0].ref, axes)))
-        exponential = self._apply("exp", [self._add([scores, self.reduce("max", scores, last)], (1, -1))])
-        return self._multiply([exponential, self.reduce("sum", exponential, last)], (1, -1))
+        shifted = _closed(self._add([scores, self.reduce("max", scores, last)], (1, -1)))
+        exponential = self._apply("exp", [shifted])
+        total = self.reduce("sum", exponential, last)
+        if is_logarithm:
+            return self._add([shifted, self._apply("log", [total])], (1, -1))
+        return self._multiply([exponential, total], (1, -1))
 
     def batch_norm(self, node: Node, value: Value, scale: Value, offset: Value) -> Value:
         """In training mode, which is how tf-keras computes a layer norm."""

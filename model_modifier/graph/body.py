@@ -38,6 +38,8 @@ class Node:
     """Whether callers supply its value, whatever it would compute."""
     foreign_ports: list[str] | None = None
     """For an op of another library, the names by which a function refers to its outputs."""
+    foreign_types: dict[int, int] = field(default_factory=dict)
+    """And the types of those outputs, as their readers declare them."""
 
     def __repr__(self) -> str:
         return f"{self.name} ({self.op})"
@@ -80,6 +82,14 @@ class Node:
             for index, dtype in enumerate(self._dtypes(argument))
         ]
 
+    def type_foreign_inputs(self) -> None:
+        definition = op_def(self.op)
+        if definition and any(op_def(each.node.op) is None for each in self.inputs):
+            dtypes = (dtype for argument in definition.input_arg for dtype in self._dtypes(argument))
+            for (producer, port), dtype in zip(self.inputs, dtypes, strict=False):
+                if op_def(producer.op) is None:
+                    producer.foreign_types[port] = dtype
+
     def _dtypes(self, argument: OpDef.ArgDef) -> list[int]:
         if argument.type_list_attr:
             return list(self.attr(argument.type_list_attr).list.type)
@@ -93,6 +103,8 @@ class Tensor(NamedTuple):
 
     @property
     def dtype(self) -> int:
+        if self.port in self.node.foreign_types:
+            return self.node.foreign_types[self.port]
         ports = self.node.ports()
         return ports[self.port][1] if self.port < len(ports) else types_pb2.DT_INVALID
 
@@ -108,6 +120,10 @@ class Body:
     """Whether this is a top-level graph, in which callers can also run and fetch any node by its name."""
     pinned: list[Node] = field(default_factory=list)
     """The top-level nodes that the model's collections name."""
+
+    def __post_init__(self) -> None:
+        for node in self.nodes:
+            node.type_foreign_inputs()
 
     def ends(self) -> list[Node]:
         return [tensor.node for tensor in self.outputs.values()] + self.effects

@@ -24,7 +24,7 @@ class Movement:
     def moved(self, result: Tensor) -> Value:
         node, shape = result.node, self._shapes.shape(result)
         if node.op in ("ConcatV2", "Pack"):
-            return self._layouts.reshape(self._rejoined(node), shape)
+            return self._layouts.reshape(self._joined(node), shape)
         if node.op in _SPLITS:
             return self._layouts.reshape(self._piece(result), shape)
         value = self._value(node.inputs[result.port])
@@ -93,19 +93,34 @@ class Movement:
         length = self._shapes.shape(split.output)[dim] if split.op == "Split" else 1
         return self._layouts.reshape(value, (*shape[:dim], len(split.ports()), length, *shape[dim + 1 :]))
 
-    def _rejoined(self, node: Node) -> Value:
-        """All the pieces of a split, joined along another dimension: a common way to move heads into the batch."""
+    def _joined(self, node: Node) -> Value:
         pieces = node.inputs[:-1] if node.op == "ConcatV2" else node.inputs
+        value = self._value(pieces[0])
+        if all(self._value(each)[:3] == value[:3] for each in pieces):
+            groups, outer = _groups(value), [len(pieces)]
+        else:
+            value, groups, outer = self._unsplit(pieces)
+        if node.op == "Pack":
+            groups.insert(range(len(groups) + 1)[node.attr("axis").i], outer)
+        else:
+            groups[self._shapes.axes(node.inputs[-1], len(groups))[0]][:0] = outer
+        return regrouped(value, groups)
+
+    def _unsplit(self, pieces: list[Tensor]) -> tuple[Value, list[list], list]:
+        """The input of a split, the axes of each dimension of a piece, and those that run over the pieces.
+
+        Joining all of the pieces along another dimension is a common way to move heads into the batch.
+        """
         split = pieces[0].node
         if split.op not in ("Split", "Unpack") or pieces != [Tensor(split, port) for port in range(len(split.ports()))]:
             raise UnsupportedError
         value, dim = self._stacked(split), self._split_input(split)[1]
-        groups = [axes_of(value, each) for each in range(len(value.dims))]
-        piece_axes = groups.pop(dim)
+        groups = _groups(value)
+        outer = groups.pop(dim)
         if split.op == "Unpack":
             del groups[dim]
-        if node.op == "Pack":
-            groups.insert(range(len(groups) + 1)[node.attr("axis").i], piece_axes)
-        else:
-            groups[self._shapes.axes(node.inputs[-1], len(groups))[0]][:0] = piece_axes
-        return regrouped(value, groups)
+        return value, groups, outer
+
+
+def _groups(value: Value) -> list[list]:
+    return [axes_of(value, dim) for dim in range(len(value.dims))]

@@ -34,10 +34,17 @@ class NormalForm:
     A literal form keeps the graph's own grouping of sums, products and axes. Any subgraph can be written down from it.
     """
 
-    def __init__(self, nodes: Sequence[Node], outputs: Iterable[Tensor], *, is_literal: bool = False) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        outputs: Iterable[Tensor],
+        *,
+        is_literal: bool = False,
+        assumed_rank: int | None = None,
+    ) -> None:
         self.nodes = dict.fromkeys(nodes).keys()
         self.outputs = set(outputs)
-        self.shapes = Shapes(nodes)
+        self.shapes = Shapes(nodes, assumed_rank)
         self.algebra = Algebra()
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)
         """The nodes that read more of a tensor than its shape."""
@@ -118,6 +125,8 @@ class NormalForm:
 
     def _lower(self, node: Node, results: list[Tensor]) -> None:
         if results and all(map(self.shapes.has_value, results)):
+            for result in results:
+                self._first_of_kind.setdefault((self.shapes.value(result), result.port), node)
             return
         self.algebra.origin = node
         values = None
@@ -158,21 +167,31 @@ class NormalForm:
             return self._arithmetic.bias_add(node, *map(self.value, node.inputs))
         if node.constant is not None or op in ("Fill", "OnesLike", "ZerosLike"):
             return self._filled(result, self._fill_value(node))
+        if op in ops.REDUCTIONS:
+            return self._reduced(node)
         if node.attr("T").type not in FLOATS and not node.attr("Ta").type == node.attr("Tb").type in FLOATS:
             raise UnsupportedError
         if op in ops.CONTRACTIONS:
             return self._arithmetic.contract(node, [*map(self.value, node.inputs)])
-        if op in ("Sum", "Mean", "Max"):
-            value = self.value(node.inputs[0])
-            dims = self.shapes.axes(node.inputs[1], len(value.dims))
-            value = self._arithmetic.reduce(op.lower(), value, dims)
-            kept = [dim for dim in range(len(value.dims)) if node.attr("keep_dims").b or dim not in dims]
-            return regrouped(value, [axes_of(value, dim) for dim in kept])
-        if op == "Softmax":
-            return self._arithmetic.softmax(self.value(node.inputs[0]))
+        if op in ("Softmax", "LogSoftmax"):
+            return self._arithmetic.softmax(self.value(node.inputs[0]), is_logarithm=op == "LogSoftmax")
         if op in ops.BATCH_NORMS:
             return self._arithmetic.batch_norm(node, *map(self.value, node.inputs[:3]))
         raise UnsupportedError
+
+    def _reduced(self, node: Node) -> Value:
+        value = self.value(node.inputs[0])
+        dims = self.shapes.axes(node.inputs[1], len(value.dims))
+        is_over_copies = all(dim not in dims for dim, _ in value.places) and all(
+            isinstance(value.shape[dim], int) for dim in dims
+        )
+        if node.op in ("Sum", "Mean", "Max") and node.attr("T").type in FLOATS:
+            value = self._arithmetic.reduce(node.op.lower(), value, dims)
+        # Keras joins the masks of a sum's operands with `All`, and they are mostly copies of one mask.
+        elif node.op not in ("All", "Any") or not is_over_copies:
+            raise UnsupportedError
+        kept = [dim for dim in range(len(value.dims)) if node.attr("keep_dims").b or dim not in dims]
+        return regrouped(value, [[] if dim in dims else axes_of(value, dim) for dim in kept])
 
     def _moved(self, result: Tensor) -> Value:
         node = result.node
@@ -218,8 +237,8 @@ class NormalForm:
         small = self.shapes.value(tensor)
         if isinstance(small, int | float):
             return self._arithmetic.constant(float(small))
-        first = self._first_of_kind.setdefault((small, tensor.dtype, tensor.port), tensor.node)
-        return self._layouts.given(Tensor(first, tensor.port), self.shapes.shape(tensor))
+        first = Tensor(self._first_of_kind.get((small, tensor.port), tensor.node), tensor.port)
+        return self._layouts.given(first if first.dtype == tensor.dtype else tensor, self.shapes.shape(tensor))
 
     def _kind(self, node: Node) -> Hashable:
         """Equal for nodes that are sure to give the same results."""

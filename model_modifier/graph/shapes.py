@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+
 from model_modifier.graph import ops
-from model_modifier.graph.body import Node, Tensor
+from model_modifier.graph.body import ARGUMENT, Node, Tensor
 from model_modifier.graph.constants import (
     UNDETERMINED,
     Small,
@@ -30,9 +32,15 @@ INAPPLICABLE = (UnsupportedError, LookupError, TypeError, ValueError)
 
 
 class Shapes:
-    """The shapes of the outputs of `nodes`, and the values of those that are small and computed from shapes."""
+    """The shapes of the outputs of `nodes`, and the values of those that are small and computed from shapes.
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    `assumed_rank` is for the tensors of unknown rank that come from callers, or from ops of other libraries.
+    """
+
+    def __init__(self, nodes: Iterable[Node], assumed_rank: int | None = None) -> None:
+        self.lacks_ranks = False
+        """Whether there are any such tensors."""
+        self._assumed_rank = assumed_rank
         self._symbols = Symbols()
         self._shapes: dict[Tensor, Shape] = {}
         self._values: dict[Tensor, Small] = {}
@@ -76,7 +84,21 @@ class Shapes:
             return slicing(node, begin, end, strides[0], len(shape))
         return [_slice_of(start, length) for _, start, length in zip(shape, begin, end, strict=True)]
 
+    def _assume_rank(self, tensor: Tensor) -> None:
+        source = tensor.node
+        if (
+            source.is_fed
+            or (source.op == ARGUMENT and tensor.dtype != DT_RESOURCE)
+            or tensor.port in source.foreign_types
+        ):
+            self.lacks_ranks = True
+            if self._assumed_rank is not None:
+                self._shapes[tensor] = tuple(self._symbols.fresh() for _ in range(self._assumed_rank))
+
     def _visit(self, node: Node) -> None:
+        for tensor in node.inputs:
+            if tensor not in self._shapes:
+                self._assume_rank(tensor)
         if not node.is_fed:
             with suppress(*INAPPLICABLE):
                 for port, value in enumerate(self._evaluate(node)):
@@ -118,7 +140,8 @@ class Shapes:
         return first
 
     def _constant(self, node: Node) -> list[Sequence[Size]]:
-        assert node.constant is not None
+        if node.constant is None:
+            raise UnsupportedError
         return [[dim.size for dim in node.constant.tensor_shape.dim]]
 
     def _read(self, node: Node) -> list[Sequence[Size]]:
@@ -194,9 +217,9 @@ class Shapes:
         return [[1 if axis in axes else size for axis, size in enumerate(shape) if keeps or axis not in axes]]
 
     def _slice(self, node: Node) -> list[Sequence[Size]]:
-        sizes, shape = iter(self.shape(node.inputs[0])), []
+        sizes, shape = list(self.shape(node.inputs[0])), []
         for index in self.indices(node):
-            size = 1 if index is None else next(sizes)
+            size = 1 if index is None else sizes.pop(0)
             if index is None or isinstance(index, slice):
                 shape.append(self._length(size, index or WHOLE))
         return [shape]

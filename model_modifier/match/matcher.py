@@ -14,7 +14,7 @@ from itertools import combinations, islice, permutations
 from typing import Any
 
 from model_modifier.errors import RefusalError
-from model_modifier.graph.algebra import Part, Weighted, distributes, power, weighted
+from model_modifier.graph.algebra import Part, Weighted, distributes, is_multiple, power, weighted
 from model_modifier.graph.arithmetic import function_detail
 from model_modifier.graph.body import Node
 from model_modifier.graph.emit import Slots
@@ -47,6 +47,7 @@ from model_modifier.match.pattern_pb2 import Capture, Definition
 
 _RECURSION_LIMIT = 15_000
 _MOST_TRIES = 720
+_COMMUTATIVE = frozenset({"maximum", "minimum", "equal", "notequal", "logicaland", "logicalor"})
 
 
 class Matcher:
@@ -95,7 +96,7 @@ class Matcher:
         """Matches `scale` times `ref`."""
         if scale != 1 and not expression.takes_scale:
             return times(self._match(expression, ref, 1.0, definition), scale)
-        if not isinstance(expression, ex.Take | ex.Use | ex.Scaled) and _is_multiple(ref.term):
+        if not isinstance(expression, ex.Take | ex.Use | ex.Scaled) and is_multiple(ref.term):
             return self._match(expression, operands(ref)[0], scale * ref.term.number, definition)
         return _RULES[type(expression)](self, expression, ref, scale, definition) or _missed(ref, expression)
 
@@ -123,7 +124,7 @@ class Matcher:
             bindings = merged({capture.name: Captured(ref.term, slots)}, *named)
             if self._form.home(ref.term) and isinstance(bindings, dict):
                 matches.append(Match(factor, bindings))
-            if not _is_multiple(ref.term):
+            if not is_multiple(ref.term):
                 break
             factor, ref = factor * ref.term.number, operands(ref)[0]
         return matches
@@ -243,7 +244,8 @@ class Matcher:
         detail = function_detail(definition.attr) if ref.term.detail else None
         if ref.term.op != function.name or ref.term.detail != detail:
             return []
-        return self._all(function.operands, operands(ref), [1.0] * len(function.operands), definition)
+        orders = [operands(ref), *[operands(ref)[::-1]] * (function.name in _COMMUTATIVE)]
+        return best(self._all(function.operands, refs, [1.0] * len(refs), definition) for refs in orders)
 
     def _where(self, where: ex.Where, ref: Ref, scale: float, definition: Definition) -> Outcome:
         return (
@@ -322,10 +324,6 @@ _RULES: dict[type, Callable[[Matcher, Any, Ref, float, Definition], Outcome]] = 
     ex.Reduce: Matcher._reduce,
     ex.Op: Matcher._op,
 }
-
-
-def _is_multiple(term: Term) -> bool:
-    return term.op == PRODUCT and term.weights == (1,) and 0 < abs(term.number) < math.inf
 
 
 def _is_same_literal(found: Any, wanted: Any) -> bool:

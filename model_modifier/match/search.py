@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from model_modifier.graph.body import Node, Tensor
+from model_modifier.graph.algebra import is_multiple
+from model_modifier.graph.body import Body, Node, Tensor
 from model_modifier.graph.emit import Slots
 from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.terms import CONSTANT, LEAF, PRODUCT, Term
+from model_modifier.graph.terms import CONSTANT, LEAF, Term
 from model_modifier.match.expressions import Step
 from model_modifier.match.matcher import Matcher
 from model_modifier.match.outcomes import Bindings, Captured, Miss
+
+_USUAL_RANKS = (2, 3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,17 @@ class Findings:
     leaks: list[Leak] = field(default_factory=list)
     miss: Miss | None = None
     """The failed attempt that got furthest."""
+
+
+def search_body(body: Body, root: Step) -> tuple[NormalForm, Findings]:
+    """A frozen graph may not state the rank of an input. If nothing matches then, the usual ranks are tried."""
+    form = NormalForm(body.live(), body.outputs.values())
+    findings = search(form, root)
+    for rank in _USUAL_RANKS if form.shapes.lacks_ranks and not findings.occurrences else ():
+        guess = NormalForm(body.live(), body.outputs.values(), assumed_rank=rank)
+        if (found := search(guess, root)).occurrences:
+            return guess, found
+    return form, findings
 
 
 def search(form: NormalForm, root: Step) -> Findings:
@@ -110,7 +124,7 @@ def _delimited(
 
 def _is_intermediate(term: Term, result: Term, given: set[Term], form: NormalForm) -> bool:
     """A constant is not, nor a multiple or a part of a capture: they cost little to keep for another reader."""
-    while term not in given and term is not result and term.op == PRODUCT and term.weights == (1,):
+    while term not in given and term is not result and is_multiple(term):
         term = term.operands[0].term
     home = term.view if term.op == LEAF else form.home(term)
     is_given = term in given or (home is not None and form.value(home.tensor).term in given)

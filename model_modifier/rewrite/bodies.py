@@ -15,7 +15,7 @@ from model_modifier.match.check import NumericCheck
 from model_modifier.match.outcomes import Miss
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.match.samples import Trial
-from model_modifier.match.search import Findings, Occurrence, search
+from model_modifier.match.search import Findings, Occurrence, search, search_body
 from model_modifier.model.saver import REFERENCE_OPS
 from model_modifier.report import Encoder, Replacement
 from model_modifier.settings import OP, Settings
@@ -72,8 +72,9 @@ class BodyRewriter:
         outcome.encoders += fusion.commit()
 
     def _layers(self, body: Body, outcome: Outcome) -> tuple[NormalForm, list[Layer]]:
-        form = NormalForm(body.live(), body.outputs.values())
-        findings, layers = self._search(form, outcome), []
+        form, findings = search_body(body, self.recipe.pattern.root)
+        self._record(findings, outcome)
+        layers = []
         for occurrence in findings.occurrences:
             with self._or_left(occurrence, outcome):
                 layers.append(read_layer(form, self.recipe, occurrence))
@@ -89,7 +90,9 @@ class BodyRewriter:
         emitter = Emitter(body, form, scope="replaced")
         replacements: dict[Node, Tensor] = {}
         errors: list[float | None] = []
-        for occurrence in self._search(form, outcome).occurrences:
+        findings = search(form, self.recipe.pattern.root)
+        self._record(findings, outcome)
+        for occurrence in findings.occurrences:
             if not occurrence.nodes <= own:
                 continue
             with self._or_left(occurrence, outcome):
@@ -109,14 +112,12 @@ class BodyRewriter:
             substitute(body, replacements)
         return errors
 
-    def _search(self, form: NormalForm, outcome: Outcome) -> Findings:
-        findings = search(form, self.recipe.pattern.root)
+    def _record(self, findings: Findings, outcome: Outcome) -> None:
         outcome.misses += filter(None, [findings.miss])
         for leak in findings.leaks:
             reader = f"{leak.reader} reads" if leak.reader else "an output is"
             hint = "If you do not need that output, leave it out with --outputs."
             outcome.left.append(self._stays(leak.result, f"{reader} {leak.inner}, which is inside it. {hint}"))
-        return findings
 
     @contextmanager
     def _or_left(self, occurrence: Occurrence, outcome: Outcome) -> Iterator[None]:

@@ -1,0 +1,182 @@
+"""The command, its report and its numeric check."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+from model_modifier.bert.recipe import bert_recipe
+from model_modifier.errors import RefusalError
+from model_modifier.extract_pattern import extract_pattern
+from model_modifier.make_recipe import make_recipe
+from model_modifier.model import Kind, entry_points, read_model
+from model_modifier.replace import main, replace
+from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, fused_runs, nodes_of
+from tests.fixtures.archives import unpack
+from tests.spellings.checks import changed
+from tests.spellings.encoder import Encoder, Spelling
+from tests.spellings.saving import module_of, save_frozen, save_module
+
+SCRIPT = Path(__file__).parents[2] / "util" / "replace_full_bert.sh"
+
+
+@pytest.fixture(scope="module")
+def frozen(tmp_path_factory):
+    return save_frozen(Encoder(), tmp_path_factory.mktemp("frozen"))
+
+
+def test_the_json_report_says_what_was_fused(frozen, tmp_path, capsys):
+    main([str(frozen), "-o", str(tmp_path / "fused.pb"), "--json"])
+    (function,) = json.loads(capsys.readouterr().out)["functions"]
+    (encoder,) = function["encoders"]
+
+    assert 0 < encoder.pop("error") < 1e-4
+    assert encoder == {
+        "layers": 2,
+        "hidden_size": 12,
+        "num_heads": 3,
+        "head_size": 4,
+        "intermediate_size": 20,
+        "activation": "gelu",
+        "norm_first": False,
+        "masks": ["add"],
+        "precision": "fp32",
+        "rows": "all",
+        "precision_error": None,
+    }
+
+
+def test_skipping_padding_is_suggested_until_it_is_asked_for(frozen, tmp_path):
+    assert "--skip-padding saves" in str(replace(frozen, tmp_path / "all.pb"))
+    report = replace(frozen, tmp_path / "skipped.pb", skip_padding=True)
+    assert (report.notes, report.functions[0].encoders[0].rows) == ((), "attended")
+
+
+@pytest.mark.parametrize(("option", "precision"), [("quantization", "int8"), ("bfloat16", "bfloat16")])
+def test_a_reduced_precision_is_measured_against_the_original(option, precision, frozen, tmp_path):
+    (encoder,) = replace(frozen, tmp_path / "fused.pb", **{option: True}).functions[0].encoders
+    assert encoder.precision == precision
+    assert encoder.error < 1e-4 < encoder.precision_error < 0.5
+
+
+def test_a_gpu_is_mentioned(frozen, tmp_path, monkeypatch):
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [kind])
+    assert "runs only on the CPU" in str(replace(frozen, tmp_path / "fused.pb", check=False))
+
+
+def test_the_numeric_check_refuses_a_wrong_replacement(frozen, tmp_path):
+    recipe = bert_recipe()
+    recipe.target.attr["activation"].s = b"relu"
+    with pytest.raises(RefusalError, match="differs from the original"):
+        replace(frozen, tmp_path / "fused.pb", recipe=recipe)
+    assert not list(tmp_path.iterdir())
+
+
+REFUSALS = {
+    "activation": (
+        {"activate": lambda self, x: tf.nn.elu(x, "odd")},
+        r"node odd \(Elu\), where it expected `activate`",
+    ),
+    "constant": (
+        {"activate": lambda self, x: x * (1 + tf.math.erf(tf.divide(x, 2, "odd"))) / 2},
+        r"node odd .*sqrt\(2\)` and not 0.707107 times that",
+    ),
+    "softmax axis": ({"softmax": lambda self, s: tf.nn.softmax(s, 2)}, r"Softmax.*expected `max\(scores"),
+    "residual": ({"add": lambda self, x, change: 2 * x + change}, r"the same `input` .* as in `residual"),
+    "dropout": (
+        {"softmax": lambda self, s: tf.nn.dropout(tf.nn.softmax(s), 0.1)},
+        r"node dropout_1/Mul .* not 1.11111 times",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_a_refusal_names_the_node_and_what_was_expected(name, tmp_path):
+    steps, message = REFUSALS[name]
+    with pytest.raises(RefusalError, match=message):
+        replace(save_frozen(changed(**steps), tmp_path), tmp_path / "fused.pb")
+
+
+def test_another_dtype_is_named_as_the_cause(tmp_path):
+    def compute(weight, ids, mask):
+        return Encoder(Spelling(masking="none"))(lambda *each: tf.cast(weight(*each), tf.float64), ids, mask)
+
+    with pytest.raises(RefusalError, match="computes in float64"):
+        replace(save_frozen(compute, tmp_path), tmp_path / "fused.pb")
+
+
+def test_a_layer_that_does_not_match_is_reported_beside_those_that_do(tmp_path):
+    encoder = changed(activate=lambda self, x: tf.nn.elu(x, "odd") if self.index else tf.nn.relu(x))
+    (function,) = replace(save_frozen(encoder, tmp_path), tmp_path / "fused.pb").functions
+    assert [each.layers for each in function.encoders] == [1]
+    assert "odd (Elu)" in function.left[0]
+
+
+def test_weights_are_passed_as_handles_and_no_read_of_them_is_left(tmp_path):
+    replace(save_module(Encoder(), tmp_path), tmp_path / "fused")
+    (op,) = nodes_of(tmp_path / "fused", "BertOp")
+    assert set(op.attr["weight_types"].list.type) == {tf.resource.as_datatype_enum}
+    assert not nodes_of(tmp_path / "fused", "ReadVariableOp")
+
+
+def test_a_write_between_two_layers_is_seen_by_the_second_only(tmp_path):
+    def layer(self, x):
+        x = Encoder.layer(self, x)
+        self.parameter("output/kernel", 20, 12).assign_add(tf.fill([20, 12], 0.05) * tf.range(12.0))
+        return x
+
+    original = save_module(changed(Spelling(shared=True), layer=layer), tmp_path)
+    replace(original, tmp_path / "fused")
+
+    assert fused_runs(tmp_path / "fused") == [2]
+    assert_same_answers(Loaded(original), Loaded(tmp_path / "fused"), batches(8, any_batch=False))
+
+
+def test_training_functions_keep_their_bytes(tmp_path):
+    original = unpack("garden_bert", tmp_path)
+    replace(original, tmp_path / "fused", check=False)
+    before, after = (read_model(path).graphs[0] for path in (original, tmp_path / "fused"))
+    names = [entry.function for entry in entry_points(before) if entry.kind == Kind.TRAINING]
+    assert names
+    assert [before.functions()[name] for name in names] == [after.functions()[name] for name in names]
+
+
+def test_a_compiled_caller_of_a_fused_function_still_compiles(tmp_path):
+    module = module_of(Encoder(Spelling(layers=1)))
+    specs = module.serve.input_signature
+    compiled = tf.function(lambda ids, mask: module.inner(ids, mask), input_signature=specs, jit_compile=True)
+    tf.saved_model.save(module, tmp_path / "module", signatures={"serving_default": module.serve, "xla": compiled})
+
+    assert "jit_compile" in str(replace(tmp_path / "module", tmp_path / "fused", check=False))
+
+    assert (fused_runs(tmp_path / "fused"), fused_runs(tmp_path / "fused", signature="xla")) == ([1], [])
+
+
+def test_the_pattern_of_one_encoder_fuses_another_of_its_kind(frozen, tmp_path):
+    recipe = make_recipe(extract_pattern(frozen), bert_recipe().target)
+    alike, unlike = Spelling(sizes=(8, 2, 4, 8), product="einsum", layers=3), Spelling(activation="relu")
+
+    replace(save_frozen(Encoder(alike), tmp_path), tmp_path / "fused.pb", recipe=recipe)
+
+    assert fused_runs(tmp_path / "fused.pb") == [3]
+    with pytest.raises(RefusalError, match="activate"):
+        replace(save_frozen(Encoder(unlike), tmp_path), tmp_path / "other.pb", recipe=recipe)
+
+
+def test_the_script_writes_a_graph_that_loads_through_a_link(tmp_path):
+    original = unpack("google_estimator", tmp_path / "original")
+    model, scratch = unpack("google_estimator", tmp_path / "with space"), tmp_path / "scratch"
+    scratch.mkdir()
+    environment = os.environ | {"PYTHON": sys.executable, "TMPDIR": str(scratch)}
+
+    subprocess.run([SCRIPT, model, model, model / "fused.pb"], check=True, env=environment, cwd=SCRIPT.parents[1])
+    (model / "saved_model.pb").rename(model / "original_saved_model.pb")
+    (model / "saved_model.pb").symlink_to("fused.pb")
+
+    assert not list(scratch.iterdir())
+    assert fused_runs(model) == [2]
+    assert_same_answers(InSession(original), InSession(model), batches(any_length=False))
