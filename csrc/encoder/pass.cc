@@ -4,6 +4,7 @@
 #include <atomic>
 #include <optional>
 #include <unordered_map>
+#include <utility>
 
 #include "encoder/counters.h"
 #include "encoder/layout.h"
@@ -80,16 +81,15 @@ class Pass {
     context_.stride = Stride(std::max(a_.inner(), a_.hidden));
     qkv_.stride = Stride(a_.PaddedColumns(kQkv));
 
-    // Attention and the feed-forward half are never live together, so they share memory, and with it the cache.
-    const auto bytes = [](Rows matrix, size_t count) { return sizeof(float) * matrix.stride * count; };
-    const size_t shared = std::max(wide, bytes(qkv_, rows) + bytes(context_, rows));
-    workspace_.emplace(shared + narrow + bytes(x_, rows) + bytes(scratch_, team_.size()));
+    const std::pair<Rows*, size_t> matrices[] = {
+        {&x_, rows}, {&qkv_, rows}, {&context_, rows}, {&scratch_, team_.size()}};
+    size_t floats = 0;
+    for (const auto& [matrix, count] : matrices) floats += matrix->stride * count;
+    workspace_.emplace(wide + narrow + sizeof(float) * floats);
     wide_ = workspace_->data();
-    narrow_ = wide_ + shared;
-    qkv_.data = reinterpret_cast<float*>(wide_);
-    context_.data = qkv_[rows];
-    x_.data = reinterpret_cast<float*>(narrow_ + narrow);
-    scratch_.data = x_[rows];
+    narrow_ = wide_ + wide;
+    float* next = reinterpret_cast<float*>(narrow_ + narrow);
+    for (const auto& [matrix, count] : matrices) matrix->data = std::exchange(next, next + matrix->stride * count);
   }
 
   template <class Body>

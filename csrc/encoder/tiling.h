@@ -15,13 +15,17 @@ class Tiling {
   // A task's rows and sums then fit in L2, in fp32 too.
   static constexpr size_t kMostRows = 192, kMostColumns = kBlock;
 
-  // Cuts columns before rows, since tasks with the same columns each read those weights. With `whole_blocks`, every
-  // task has whole blocks of columns, which it can encode for the next product.
+  // With this many rows each, threads do better to keep rows of their own and each read all the weights, because
+  // activations that pass between cores are slow to arrive.
+  static constexpr size_t kOwnRows = 48;
+
+  // With `whole_blocks`, every task has whole blocks of columns, which it can encode for the next product.
   Tiling(size_t rows, size_t columns, size_t tile_rows, size_t threads, bool whole_blocks)
-      : rows_(rows), columns_(columns), tile_rows_(tile_rows), row_tasks_(DivideUp(rows, kMostRows)) {
-    const size_t wanted = threads == 1 ? 1 : 6 * threads;
+      : rows_(rows), columns_(columns), tile_rows_(tile_rows) {
+    row_tasks_ = RoundUp(DivideUp(rows, kMostRows), std::clamp<size_t>(rows / kOwnRows, 1, threads));
+    const size_t wanted = threads == 1 ? 1 : 12 * threads;
     while (!whole_blocks && width_ > kPadding && count() < wanted) width_ /= 2;
-    while (count() < wanted / 3 && rows >= 2 * row_tasks_ * tile_rows) ++row_tasks_;
+    while (count() < wanted / 6 && rows >= 2 * row_tasks_ * tile_rows) ++row_tasks_;
   }
 
   size_t count() const { return row_tasks_ * DivideUp(columns_, width_); }
