@@ -1,0 +1,87 @@
+"""Installs the last commit as users do, outside the checkout. Each test compiles the op once."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+from tests.fixtures.archives import unpack
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).resolve().parents[2]
+RUN_BOTH = """
+import sys
+import numpy as np
+import tensorflow as tf
+import model_modifier
+from model_modifier import ops
+
+assert model_modifier.__file__.startswith(sys.prefix) and model_modifier.op_library_path().startswith(sys.prefix)
+random = np.random.default_rng(0)
+models = [tf.saved_model.load(folder) for folder in sys.argv[1:]]
+stock, fused = (model.signatures["serving_default"] for model in models)
+specs = stock.structured_input_signature[1]
+inputs = {name: tf.cast(random.integers(0, 2, (3, 16)) | ("mask" in name), specs[name].dtype) for name in specs}
+expected, found = stock(**inputs), fused(**inputs)
+for name in expected:
+    np.testing.assert_allclose(found[name], expected[name], atol=2e-4)
+print(tf.__version__, ops.pack_count())
+"""
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+
+    def python(self, *arguments, **variables):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "MODEL_MOD"))}
+        command = [self.folder / "venv/bin/python", *arguments]
+        return subprocess.check_output(command, cwd=self.folder, env=inherited | variables, text=True)
+
+    def install(self, *arguments, **variables):
+        self.python("-m", "pip", "uninstall", "--yes", "model-modifier")
+        self.python("-m", "pip", "install", "--no-compile", *arguments, **variables)
+
+    def assert_fuses_and_runs(self, scratch, tensorflow):
+        stock = unpack("garden_bert", scratch)
+        self.python("-m", "model_modifier.replace", stock, "-o", scratch / "fused")
+        version, layers_packed = self.python("-c", RUN_BOTH, stock, scratch / "fused").split()
+        assert version.startswith(f"{tensorflow}.")
+        assert layers_packed == "2"
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("installed"))
+
+
+@pytest.fixture
+def clone(tmp_path):
+    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
+    return tmp_path / "clone"
+
+
+def test_an_sdist_installs(environment, clone, tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, clone], check=True)
+    environment.install(*tmp_path.glob("*.tar.gz"))
+    environment.assert_fuses_and_runs(tmp_path, "2.21")
+
+
+def test_a_wheel_built_from_a_git_url_installs(environment, tmp_path):
+    environment.python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}")
+    environment.install(*tmp_path.glob("*.whl"))
+    environment.assert_fuses_and_runs(tmp_path, "2.21")
+
+
+def test_it_builds_against_an_installed_tensorflow_2_20(clone, tmp_path):
+    environment = Environment(tmp_path)
+    tools = ["setuptools>=77", "cmake", "ninja", "pybind11", "grpcio-tools"]
+    environment.install("tensorflow==2.20.*", *tools)
+    highway = Path(tf.sysconfig.get_include()) / "external" / "com_google_highway"
+    environment.install("--no-build-isolation", clone, HIGHWAY_INCLUDE_DIR=str(highway))
+    environment.assert_fuses_and_runs(tmp_path, "2.20")
