@@ -1,6 +1,7 @@
 """Makes new nodes, and lays out a term's tensor as a new node needs it."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +23,8 @@ BOOL = tf.bool.as_datatype_enum
 
 Slots = tuple[int, ...]
 """For each axis of a term, its dimension in the tensor that a new node takes or gives."""
+Lengths = Mapping[Size, tuple[Tensor, int]]
+"""For sizes that are known only at run time, a tensor and its dimension to read them from."""
 
 
 class Emitter:
@@ -62,7 +65,7 @@ class Emitter:
         dims = [_axes_within(home, term.sizes, dim, size) for dim, size in enumerate(shape)]
         held = [axis for axes in dims for axis in axes or [(None, 1)]]
         if len(held) > len(dims):
-            tensor = self._reshaped(tensor, [size for _, size in held], near=tensor)
+            tensor = self._reshaped(tensor, tuple(size for _, size in held), near=tensor)
         if repeated := [dim for dim, (axis, size) in enumerate(held) if axis is None and size != 1]:
             # All are equal, and unlike a slice this copes with an empty batch.
             op, types = ("Any", {}) if tensor.dtype == BOOL else ("Max", {"T": {"type": tensor.dtype}})
@@ -77,16 +80,15 @@ class Emitter:
         dims = [[value.places.index((dim, at)) for at in range(len(sizes))] for dim, sizes in enumerate(value.dims)]
         tensor = self._permuted(tensor, held, [axis for axes in dims for axis in axes or (None,)])
         if any(len(axes) > 1 for axes in dims):
-            return self._reshaped(tensor, list(value.shape), near)
+            return self._reshaped(tensor, value.shape, near)
         return tensor
 
-    def shape(self, sizes: Shape, lengths: Mapping[Size, tuple[Tensor, int]]) -> Tensor:
-        """`lengths` gives a tensor and a dimension for each size that is known only at run time."""
+    def shape(self, sizes: Shape, lengths: Lengths) -> Tensor:
         if all(isinstance(size, int) for size in sizes):
             return self.constant(sizes)
         return self.op("Pack", *(self._size(size, lengths) for size in sizes), N={"i": len(sizes)})
 
-    def shape_reader(self, reader: Node, lengths: Mapping[Size, tuple[Tensor, int]]) -> Tensor:
+    def shape_reader(self, reader: Node, lengths: Lengths) -> Tensor:
         """What a node such as `Shape` gives, without the tensor that it reads."""
         (tensor,) = reader.inputs
         shape = self.shape(self._form.shapes.shape(tensor), lengths)
@@ -95,7 +97,7 @@ class Emitter:
         zeros = self.op("Fill", shape, self.constant(0, tensor.dtype), T={"type": tensor.dtype})
         return self.node(NodeDef(op=reader.op, attr=reader.attributes()), [zeros])
 
-    def _size(self, size: Size, lengths: Mapping[Size, tuple[Tensor, int]]) -> Tensor:
+    def _size(self, size: Size, lengths: Lengths) -> Tensor:
         if isinstance(size, int):
             return self.constant(size)
         for length, (tensor, dim) in lengths.items():
@@ -106,19 +108,24 @@ class Emitter:
                 return measured if rest == 1 else self.op("Mul", measured, self._size(rest, lengths))
         raise UnsupportedError
 
-    def _reshaped(self, tensor: Tensor, sizes: list[Size], near: Tensor) -> Tensor:
-        """The first unknown size is left to TensorFlow. The rest come from the nearest tensors that have them."""
+    def _reshaped(self, tensor: Tensor, sizes: Shape, near: Tensor) -> Tensor:
+        """One size is left to TensorFlow: if possible the first, as a batch that seems fixed may only be broadcast."""
         unknown = [dim for dim, size in enumerate(sizes) if not isinstance(size, int)]
-        sizes = [-1 if [dim] == unknown[:1] else size for dim, size in enumerate(sizes)]
+        lengths = self._lengths_near(near) if any(unknown) else {}
+        for dim in (0, *unknown):
+            with suppress(UnsupportedError):
+                return self.op("Reshape", tensor, self.shape((*sizes[:dim], -1, *sizes[dim + 1 :]), lengths))
+        raise UnsupportedError
+
+    def _lengths_near(self, tensor: Tensor) -> Lengths:
+        """For each size, the nearest earlier tensor that has it, or else an input."""
+        earlier = (each for node in reachable([tensor.node], Node.producers) for each in node.inputs)
+        inputs = (node.output for node in self._form.nodes if node.op == ARGUMENT or node.is_fed)
         lengths: dict[Size, tuple[Tensor, int]] = {}
-        if unknown[1:]:
-            inputs = [node.output for node in self._form.nodes if node.op == ARGUMENT or node.is_fed]
-            earlier = (each for node in reachable([near.node], Node.producers) for each in node.inputs)
-            for each in filter(self._form.shapes.has_shape, (near, *earlier, *inputs)):
-                for dim, size in enumerate(self._form.shapes.shape(each)):
-                    if parts(size)[1]:
-                        lengths.setdefault(size, (each, dim))
-        return self.op("Reshape", tensor, self.shape(tuple(sizes), lengths))
+        for each in filter(self._form.shapes.has_shape, (tensor, *earlier, *inputs)):
+            for dim, size in enumerate(self._form.shapes.shape(each)):
+                lengths.setdefault(size, (each, dim))
+        return lengths
 
     def _permuted(self, tensor: Tensor, held: Sequence[Hashable], wanted: Sequence[Hashable]) -> Tensor:
         """Both list a name for each dimension, or None where its size is 1."""

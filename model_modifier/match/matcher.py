@@ -5,28 +5,30 @@ step's matches do not depend on the rest of the pattern: each is worked out once
 """
 
 import math
+import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, islice, permutations
+from itertools import islice, permutations, repeat
 from typing import Any
 
 from model_modifier.errors import RefusalError
 from model_modifier.graph.algebra import Part, Weighted, distributes, is_multiple, power, weighted
 from model_modifier.graph.arithmetic import function_detail
-from model_modifier.graph.body import Node
 from model_modifier.graph.emit import Slots
 from model_modifier.graph.layout import Value
 from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.sizes import product
-from model_modifier.graph.terms import CONSTANT, LEAF, PRODUCT, SUM, Ref, Term, operands
+from model_modifier.graph.sizes import Size, product
+from model_modifier.graph.terms import CONSTANT, PRODUCT, SUM, Ref, Term, operands
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match import expressions as ex
 from model_modifier.match.expressions import Alternative, Expression, Step
+from model_modifier.match.named_ops import op_inputs
 from model_modifier.match.outcomes import (
     MOST_MATCHES,
+    MOST_TRIES,
     TOLERANCE,
     Bindings,
     Captured,
@@ -39,14 +41,13 @@ from model_modifier.match.outcomes import (
     is_close,
     joined,
     merged,
-    misscaled,
     then,
     times,
 )
 from model_modifier.match.pattern_pb2 import Capture, Definition
+from model_modifier.match.sharing import Sharing
 
 _RECURSION_LIMIT = 15_000
-_MOST_TRIES = 720
 _COMMUTATIVE = frozenset({"maximum", "minimum", "equal", "notequal", "logicaland", "logicalor"})
 
 
@@ -60,7 +61,7 @@ class Matcher:
         """Tries each way to name the axes of a tensor, starting with the order in which it holds them."""
         order = sorted(range(len(value.places)), key=value.places.__getitem__)
         furthest = Miss(value.term, f"`{step.name}`")
-        for choice in islice(permutations(range(step.rank), len(order)), _MOST_TRIES):
+        for choice in islice(permutations(range(step.rank), len(order)), MOST_TRIES):
             slots = tuple(choice[order.index(axis)] for axis in range(len(order)))
             with _deep_recursion():
                 outcome = exactly(self._step(step, value.term, slots, 1.0), value.term, f"`{step.name}`", TOLERANCE)
@@ -72,11 +73,8 @@ class Matcher:
     def _step(self, step: Step, term: Term, slots: Slots, scale: float) -> Outcome:
         key = (step, term, slots, scale)
         if key not in self._done:
-            others = len(step.alternatives) - 1
-            formula = step.alternatives[0].definition.formula + (
-                f"` or {others} other spellings of `{step.name}" if others else ""
-            )
-            self._done[key] = untouched = Miss(term, f"`{step.name}`", 0, formula)
+            # This stands while the step is worked out, so a definition that refers to itself comes to an end.
+            self._done[key] = untouched = Miss(term, f"`{step.name}`", 0, _summary(step))
             outcomes = [self._alternative(step, each, term, slots, scale) for each in step.alternatives]
             self._done[key] = best([untouched, *outcomes])
         return self._done[key]
@@ -86,7 +84,7 @@ class Matcher:
         ref = Ref(term, tuple([alternative.axes[slot] for slot in slots]))
         outcome = self._match(alternative.body, ref, scale, definition)
         if isinstance(outcome, Miss):
-            return outcome if outcome.formula else replace(outcome, formula=definition.formula)
+            return outcome if outcome.context else replace(outcome, context=f"`{definition.formula}`")
         lists = {each.definition.collect: () for each in step.alternatives if each.definition.collect}
         if not lists and not definition.label:
             return outcome
@@ -98,7 +96,8 @@ class Matcher:
             return times(self._match(expression, ref, 1.0, definition), scale)
         if not isinstance(expression, ex.Take | ex.Use | ex.Scaled) and is_multiple(ref.term):
             return self._match(expression, operands(ref)[0], scale * ref.term.number, definition)
-        return _RULES[type(expression)](self, expression, ref, scale, definition) or _missed(ref, expression)
+        outcome = _RULES[type(expression)](self, expression, ref, scale, definition)
+        return outcome or Miss(ref.term, f"`{expression.text}`")
 
     def _literal(self, literal: ex.Literal, ref: Ref, _: float, __: Definition) -> Outcome:
         number = ref.term.number
@@ -114,12 +113,10 @@ class Matcher:
     def _take(self, take: ex.Take, ref: Ref, _: float, __: Definition) -> Outcome:
         """Both a multiple of a tensor and the tensor itself may be what is meant."""
         capture, matches, factor = take.capture, [], 1.0
-        is_exact = capture.kind == Capture.TENSOR
+        absent: dict[int, Size] = dict.fromkeys(range(len(take.axes)), 1) if capture.kind == Capture.TENSOR else {}
         while all(axis in take.axes for axis in ref.axes):
             slots = tuple(map(take.axes.index, ref.axes))
-            sizes = (dict.fromkeys(range(len(take.axes)), 1) if is_exact else {}) | dict(
-                zip(slots, ref.term.sizes, strict=True)
-            )
+            sizes = absent | dict(zip(slots, ref.term.sizes, strict=True))
             named = [{SizeOf(capture.size[slot]): size} for slot, size in sizes.items()]
             bindings = merged({capture.name: Captured(ref.term, slots)}, *named)
             if self._form.home(ref.term) and isinstance(bindings, dict):
@@ -153,7 +150,7 @@ class Matcher:
             return first if is_close(first, second, definition.tolerance) else None
 
         addends = weighted(ref) if ref.term.op == SUM else [(ref, 1.0)]
-        return self._share(ref, add.operands, [each.addends for each in add.operands], addends, group, agree)
+        return Sharing(ref, add.operands, [each.addends for each in add.operands], group, agree).share(addends)
 
     def _multiply(self, multiply: ex.Multiply, ref: Ref, scale: float, definition: Definition) -> Outcome:
         room = [each.factors for each in multiply.operands]
@@ -164,7 +161,7 @@ class Matcher:
                 share = coefficient if expression is taker else 1.0
                 return self._match(expression, self._algebra.product_of(some), share, definition)
 
-            outcome = self._share(ref, multiply.operands, room, factors, group, lambda first, second: first * second)
+            outcome = Sharing(ref, multiply.operands, room, group, operator.mul).share(factors)
             return outcome if taker else times(outcome, coefficient)
 
         furthest: Outcome = []
@@ -178,57 +175,13 @@ class Matcher:
         """A product's factors and coefficient: as they stand, then with more and more of the inner products opened."""
         queue = [ref]
         for each in queue:
-            factors, coefficient = (
-                (weighted(each), each.term.number) if each.term.op == PRODUCT else ([(each, 1.0)], 1.0)
-            )
+            factors, coefficient = _as_product(each)
             if len(factors) <= room and coefficient:
                 yield factors, coefficient
                 for inner, exponent in factors:
                     if inner.term.op == PRODUCT and distributes(inner.term, exponent):
                         parts = [Part(factor, weight, is_open=factor is inner) for factor, weight in factors]
                         queue.append(self._algebra.multiply(parts, coefficient))
-
-    def _share(
-        self,
-        ref: Ref,
-        expressions: Sequence[Expression],
-        room: Sequence[int],
-        items: list[Weighted],
-        group: Callable[[Expression, list[Weighted]], Outcome],
-        combine: Callable[[float, float], float | None],
-    ) -> Outcome:
-        """Shares out the operands of a sum or a product among the expressions that are its operands in the pattern."""
-
-        def share(position: int, left: list[Weighted], so_far: Match | None) -> Outcome:
-            if position == len(expressions):
-                return [so_far] if so_far and not left else []
-            expression, later = expressions[position], expressions[position + 1 :]
-            most = min(room[position], len(left) - sum(not ex.is_optional(each) for each in later))
-            fewest = max(len(left) - sum(room[position + 1 :]), 0 if ex.is_optional(expression) else 1)
-            choices = (each for count in range(most, fewest - 1, -1) for each in combinations(range(len(left)), count))
-            return best(take(position, chosen, left, so_far) for chosen in choices)
-
-        def take(position: int, chosen: tuple[int, ...], left: list[Weighted], so_far: Match | None) -> Outcome:
-            expression, rest = expressions[position], [each for at, each in enumerate(left) if at not in chosen]
-            if next(tries, None) is None:
-                return []
-            if not chosen:
-                return then(share(position + 1, rest, so_far), lambda match: joined(match, _absent(expression), ref))
-            outcome = group(expression, [left[at] for at in chosen])
-            if so_far is not None:
-                agreed = then(outcome, lambda match: join(so_far, match, expression, left[chosen[0]][0]))
-                outcome = outcome.after(so_far.progress) if isinstance(outcome, Miss) else agreed
-            return then(outcome, lambda match: share(position + 1, rest, match))
-
-        def join(first: Match, second: Match, expression: Expression, where: Ref) -> Outcome:
-            factor = combine(first.factor, second.factor)
-            if factor is None:
-                ratio = second.factor / first.factor if first.factor else math.inf
-                return misscaled(where.term, f"`{expression.text}`", ratio, first.progress + second.progress)
-            return joined(first._replace(factor=factor), second, where)
-
-        tries = iter(range(_MOST_TRIES))
-        return share(0, items, None)
 
     def _power(self, raised: ex.Power, ref: Ref, _: float, definition: Definition) -> Outcome:
         for factors, coefficient in islice(self._openings(ref, 1), MOST_MATCHES):
@@ -241,34 +194,32 @@ class Matcher:
         return []
 
     def _function(self, function: ex.Function, ref: Ref, _: float, definition: Definition) -> Outcome:
-        detail = function_detail(definition.attr) if ref.term.detail else None
-        if ref.term.op != function.name or ref.term.detail != detail:
+        term = ref.term
+        detail = function_detail(definition.attr) if term.detail else None
+        if (term.op, term.detail, len(term.operands)) != (function.name, detail, len(function.operands)):
             return []
-        orders = [operands(ref), *[operands(ref)[::-1]] * (function.name in _COMMUTATIVE)]
-        return best(self._all(function.operands, refs, [1.0] * len(refs), definition) for refs in orders)
+        refs = operands(ref)
+        orders = [refs, refs[::-1]] if function.name in _COMMUTATIVE else [refs]
+        return best(self._all(zip(function.operands, each, repeat(1.0)), definition) for each in orders)
 
     def _where(self, where: ex.Where, ref: Ref, scale: float, definition: Definition) -> Outcome:
-        return (
-            self._all(where.operands, operands(ref), [1.0, scale, scale], definition) if ref.term.op == "where" else []
-        )
-
-    def _all(
-        self, expressions: list[Expression], refs: list[Ref], scales: list[float], definition: Definition
-    ) -> Outcome:
-        """Each operand matches its own expression, with no factor left over."""
-        if len(expressions) != len(refs):
+        if ref.term.op != "where":
             return []
-        outcome: Outcome = [Match(1.0, {})]
-        for expression, ref, scale in zip(expressions, refs, scales, strict=True):
-            own = exactly(
-                self._match(expression, ref, scale, definition), ref.term, f"`{expression.text}`", definition.tolerance
-            )
-            if isinstance(outcome, Miss):
-                break
+        return self._all(zip(where.operands, operands(ref), (1.0, scale, scale), strict=True), definition)
+
+    def _all(self, pairs: Iterable[tuple[Expression, Ref, float]], definition: Definition) -> Outcome:
+        """Each operand, times its scale, matches its own expression with no factor left over."""
+        matches = [Match(1.0, {})]
+        for expression, ref, scale in pairs:
+            own = self._match(expression, ref, scale, definition)
+            own = exactly(own, ref.term, f"`{expression.text}`", definition.tolerance)
             if isinstance(own, Miss):
-                return own.after(outcome[0].progress)
-            outcome = best(joined(first, second, ref) for first in outcome for second in own)
-        return outcome
+                return own.after(matches[0].progress)
+            outcome = best(joined(first, second, ref) for first in matches for second in own)
+            if isinstance(outcome, Miss):
+                return outcome
+            matches = outcome
+        return matches
 
     def _reduce(self, reduce: ex.Reduce, ref: Ref, _: float, definition: Definition) -> Outcome:
         term = ref.term
@@ -278,7 +229,7 @@ class Matcher:
         count = product(sizes) if term.op != reduce.kind else 1
         if not isinstance(count, int) or any(axis in reduce.axes for axis in ref.axes):
             return []
-        namings = islice(permutations(reduce.axes, len(sizes)), _MOST_TRIES)
+        namings = islice(permutations(reduce.axes, len(sizes)), MOST_TRIES)
         outcome = best(self._match(reduce.operands[0], operands(ref, names)[0], 1.0, definition) for names in namings)
         if isinstance(outcome, Miss):
             return outcome.after(1)
@@ -286,28 +237,8 @@ class Matcher:
         return [Match(match.factor * count, match.bindings, match.progress + 1) for match in kept]
 
     def _op(self, op: ex.Op, ref: Ref, _: float, definition: Definition) -> Outcome:
-        if ref.term.op != LEAF:
-            return []
-        tensor = ref.term.view.tensor
-        node, whole = tensor.node, self._form.value(tensor)
-        if (node.op, tensor.port, len(node.inputs)) != (op.name, op.port, len(op.operands)) or not node.is_pure:
-            return []
-        if _named(whole, op.axes) != ref or not _has_attributes(node, definition):
-            return []
-        expressions: list[Expression] = []
-        refs = []
-        for expression, each in zip(op.operands, node.inputs, strict=True):
-            if isinstance(expression, ex.Literal):
-                if not _is_same_literal(self._form.literal(each), expression.value):
-                    return []
-                continue
-            assert isinstance(expression, ex.Take | ex.Use)
-            named = _named(self._form.value(each), expression.axes) if self._form.has_value(each) else None
-            if named is None:
-                return []
-            expressions.append(expression)
-            refs.append(named)
-        return self._all(expressions, refs, [1.0] * len(refs), definition)
+        inputs = op_inputs(self._form, op, ref, definition)
+        return [] if inputs is None else self._all([(*each, 1.0) for each in inputs], definition)
 
 
 _RULES: dict[type, Callable[[Matcher, Any, Ref, float, Definition], Outcome]] = {
@@ -326,32 +257,13 @@ _RULES: dict[type, Callable[[Matcher, Any, Ref, float, Definition], Outcome]] = 
 }
 
 
-def _is_same_literal(found: Any, wanted: Any) -> bool:
-    if isinstance(found, list) and isinstance(wanted, list):
-        return len(found) == len(wanted) and all(map(_is_same_literal, found, wanted))
-    if isinstance(found, float) and isinstance(wanted, float):
-        return is_close(found, wanted, TOLERANCE)
-    return bool(found == wanted)
+def _summary(step: Step) -> str:
+    first, *others = step.alternatives
+    return f"`{first.definition.formula}`" + (", or another of its definitions" if others else "")
 
 
-def _named(value: Value, axes: ex.Axes) -> Ref | None:
-    """None unless each dimension of the value is one axis."""
-    if len(value.dims) != len(axes) or value.repeats or any(len(sizes) > 1 for sizes in value.dims):
-        return None
-    return Ref(value.term, tuple(axes[dim] for dim, _ in value.places))
-
-
-def _has_attributes(node: Node, definition: Definition) -> bool:
-    """An attribute that the definition leaves out must have its default, unless it is a type or a count of inputs."""
-    wanted = Node("", node.op, type(node.stored)(attr=definition.attr)).attributes()
-    return all(
-        wanted[name] == value if name in wanted else value.HasField("type") or bool(value.list.type) or name == "N"
-        for name, value in node.attributes().items()
-    )
-
-
-def _missed(ref: Ref, expression: Expression) -> Miss:
-    return Miss(ref.term, f"`{expression.text}`")
+def _as_product(ref: Ref) -> tuple[list[Weighted], float]:
+    return (weighted(ref), ref.term.number) if ref.term.op == PRODUCT else ([(ref, 1.0)], 1.0)
 
 
 def _raised(match: Match, coefficient: float, exponent: float) -> Outcome:
@@ -359,11 +271,6 @@ def _raised(match: Match, coefficient: float, exponent: float) -> Outcome:
         return [Match(coefficient * power(match.factor, exponent), match.bindings, match.progress + 1)]
     except UnsupportedError:
         return []
-
-
-def _absent(expression: Expression) -> Match:
-    assert isinstance(expression, ex.Take | ex.Number)
-    return Match(1.0, {expression.name: 0.0} if isinstance(expression, ex.Number) else {expression.capture.name: None})
 
 
 def _labelled(match: Match, alternative: Alternative, lists: Bindings, term: Term) -> Outcome:

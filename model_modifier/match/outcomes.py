@@ -9,7 +9,9 @@ from model_modifier.graph.emit import Slots
 from model_modifier.graph.terms import CONSTANT, Ref, Term
 
 TOLERANCE = 1e-6
+# A pattern full of interchangeable captures has very many matches. These bound the work at each expression.
 MOST_MATCHES = 24
+MOST_TRIES = 720
 
 Bindings = dict[Any, Any]
 """By name: a `Captured`, None if it is absent, a number, a label, or a list of bindings. By `SizeOf`: a size."""
@@ -39,16 +41,17 @@ class Miss:
     term: Term
     expected: str
     progress: int = 0
-    formula: str = ""
+    context: str = ""
+    """The formula in which it did."""
 
     def __str__(self) -> str:
         place = (
             f"at the node {self.term.origin}" if self.term.op != CONSTANT else f"at the constant {self.term.number:.6g}"
         )
-        return f"{place}, where it expected {self.expected}" + (f", as in `{self.formula}`" if self.formula else "")
+        return f"{place}, where it expected {self.expected}" + (f", as in {self.context}" if self.context else "")
 
     def after(self, progress: int) -> "Miss":
-        return Miss(self.term, self.expected, self.progress + progress, self.formula)
+        return Miss(self.term, self.expected, self.progress + progress, self.context)
 
 
 Outcome = list[Match] | Miss

@@ -76,6 +76,8 @@ def search(form: NormalForm, root: Step) -> Findings:
             if findings.miss is None or outcome.progress >= findings.miss.progress:
                 findings.miss = outcome
             continue
+        if any(captured.term is term for captured in captures_in(outcome[1])):
+            continue
         occurrence, inner = _delimited(form, term, *outcome, tensors)
         settled |= {tensor.node for tensor in inner}
         if leak := _leak(form, occurrence, inner):

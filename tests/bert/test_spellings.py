@@ -2,12 +2,13 @@
 
 import math
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from model_modifier.replace import replace
-from tests.exporters.judge import fused_runs, nodes_of, rows_read
+from tests.exporters.judge import InSession, assert_same_answers, fused_runs, nodes_of, rows_read
 from tests.spellings.checks import assert_agree, changed
 from tests.spellings.encoder import Encoder, Spelling
 from tests.spellings.parts import dims
@@ -168,6 +169,15 @@ def test_a_mask_that_is_cast_after_it_is_broadcast_still_drops_padding(tmp_path)
         return {"result": tf.reduce_sum(unit * weights, 1) / tf.maximum(tf.reduce_sum(weights, 1), 1e-9)}
 
     assert rows_read(assert_fuses(changed(outputs=outputs), tmp_path, [2])) == {"num_row_masks"}
+
+
+def test_a_batch_of_one_that_a_head_broadcasts_is_not_taken_for_that_size(tmp_path):
+    def outputs(self, x):
+        return {"result": x[:, 0] * self.weight("labels", 4, 12)}
+
+    original = save_frozen(changed(Spelling(flat=True, masking="none"), outputs=outputs), tmp_path)
+    replace(original, tmp_path / "fused.pb", check=False)
+    assert_same_answers(InSession(original), InSession(tmp_path / "fused.pb"), {"one sequence": np.ones((1, 8))})
 
 
 def test_an_encoder_in_a_branch_fuses(tmp_path):

@@ -123,6 +123,12 @@ def test_a_captured_number_is_bound_to_an_attribute_at_each_match(tmp_path):
     assert_replaced(model, text_format.Parse(LEAKY, Recipe()), count=2)
 
 
+def test_a_tensor_is_never_replaced_by_a_node_that_reads_it(tmp_path):
+    recipe = text_format.Parse(LEAKY.replace("maximum(x[r, c], slope * x[r, c])", "slope * x[r, c]"), Recipe())
+    with pytest.raises(RefusalError, match="Nothing in"):
+        replace(save(tf.tanh, tmp_path), tmp_path / "new.pb", recipe=recipe)
+
+
 @pytest.mark.parametrize("suffix", [".pb", ".pbtxt"])
 def test_the_commands_chain_through_text_or_binary_files(suffix, tmp_path):
     model = save(EXTRACTED["elementwise"][0], tmp_path)
