@@ -23,10 +23,13 @@ TEXT = "The river rose overnight, and by morning the old bridge was closed to ev
 )
 def test_a_trained_model_fuses_and_keeps_its_answers(name, variant, layers, rows, tmp_path):
     original = hub.export(name, variant=hub.Variant(**variant))
-    (tokens,) = Tokenizer.load(original).encode([TEXT], max_length=16)
+    tokenizer = Tokenizer.load(original)
+    (tokens,) = tokenizer.encode([TEXT], max_length=16)
 
     def feed_text(specs, mask):
-        ids = np.broadcast_to(tokens.ids[: mask.shape[1]], mask.shape)
+        """The text starts at the first unmasked position. With RoBERTa's `<s>` masked, the original's own rounding
+        error against float64 is above the tolerance."""
+        ids = np.where(mask, np.take(tokens.ids, mask.cumsum(1) - 1), tokenizer.pad_id)
         values = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
         return {name: values[name] for name in specs}
 

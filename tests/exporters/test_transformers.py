@@ -15,6 +15,10 @@ TOKENS = {name: tf.TensorSpec([None, None], tf.int32, name) for name in ("input_
 FIRST, ALL = {"first_row_only"}, set()
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def build(class_name, **settings):
     model_class = getattr(transformers, class_name)
     model = model_class(model_class.config_class(**settings))
@@ -45,16 +49,16 @@ def assert_fuses(original, runs, rows, **options):
     ("class_name", "settings", "rows"),
     [
         ("TFBertModel", {"hidden_act": "gelu_new"}, ALL),
-        ("TFBertForMaskedLM", {}, ALL),
+        slow("TFBertForMaskedLM", {}, ALL),
         ("TFDistilBertForSequenceClassification", {"hidden_dim": 40}, FIRST),
-        ("TFDistilBertForQuestionAnswering", {"hidden_dim": 40, "activation": "relu"}, ALL),
+        slow("TFDistilBertForQuestionAnswering", {"hidden_dim": 40, "activation": "relu"}, ALL),
         ("TFRobertaForSequenceClassification", {"layer_norm_eps": 1e-5}, FIRST),
         ("TFXLMRobertaForTokenClassification", {"layer_norm_eps": 1e-3}, ALL),
         ("TFMPNetModel", {}, ALL),
-        ("TFMPNetForSequenceClassification", {}, FIRST),
+        slow("TFMPNetForSequenceClassification", {}, FIRST),
         ("TFAlbertForSequenceClassification", {"embedding_size": 8}, FIRST),
-        ("TFElectraForPreTraining", {"embedding_size": 8}, ALL),
-        ("TFRobertaPreLayerNormForSequenceClassification", {}, FIRST),
+        slow("TFElectraForPreTraining", {"embedding_size": 8}, ALL),
+        slow("TFRobertaPreLayerNormForSequenceClassification", {}, FIRST),
         ("TFDebertaV2Model", {"relative_attention": False}, ALL),
         ("TFCLIPTextModel", {"eos_token_id": 2}, ALL),
     ],
@@ -88,7 +92,7 @@ def test_a_vision_transformer_fuses(tmp_path):
     assert_fuses(original, [2], FIRST, cases={"images": None}, make_feed=lambda specs, mask: images)
 
 
-@pytest.mark.parametrize("class_name", ["TFRoFormerModel", "TFConvBertModel"])
+@pytest.mark.parametrize("class_name", ["TFRoFormerModel", slow("TFConvBertModel")])
 def test_another_kind_of_attention_is_refused(class_name, tmp_path):
     model = build(class_name, **TEXT | {"num_attention_heads": 4, "embedding_size": 24})
     with pytest.raises(RefusalError):

@@ -106,6 +106,11 @@ def test_anything_else_is_refused_with_the_next_step(files, named, message, tmp_
         read_model(tmp_path / named)
 
 
+def test_a_path_that_tensorflow_cannot_read_is_not_called_damaged(lookup):
+    with pytest.raises(RefusalError, match="brackets"):
+        entry_points(read_model(lookup.rename(lookup.with_name("run [2]"))).graphs[0])
+
+
 def test_a_broken_link_is_named(lookup):
     (lookup / "saved_model.pb").unlink()
     (lookup / "saved_model.pb").symlink_to("gone.pb")

@@ -122,6 +122,7 @@ LOOK_ALIKES = {
     "norm over tokens and channels": {"norm": lambda self, name, x: standardised(x, [1, 2])},
     "norm in groups": {"norm": lambda self, name, x: tf.reshape(standardised(self.by_head(x), [3]), tf.shape(x))},
     "root mean square": {"norm": lambda self, name, x: x * tf.math.rsqrt(tf.reduce_mean(x**2, -1, True) + 1e-6)},
+    "negative epsilon": {"norm": lambda self, name, x: standardised(x, [2], -1e-6)},
     "uncentred norm": {"norm": lambda self, name, x: x * tf.math.rsqrt(tf.math.reduce_variance(x, -1, True) + 1e-6)},
     "epsilon outside the root": {"norm": lambda self, name, x: centred(x) / (std(x) + 0.1)},
     "unbiased variance": {

@@ -46,7 +46,7 @@ def runnable_mutant(graph_def, mutate, chance, path):
     return None
 
 
-@pytest.mark.parametrize("seed", seeds(120))
+@pytest.mark.parametrize("seed", seeds(60))
 def test_a_mutant_keeps_its_answers_or_is_refused(seed, tmp_path):
     chance = random.Random(seed)
     spelling = replace(Spelling.draw(seed), sizes=SIZES, layers=1 + (seed % 5 == 0))

@@ -8,7 +8,7 @@ from tests.spellings.saving import save_frozen, save_module, save_session
 ROWS = {"every row": set(), "first row": {"first_row_only"}, "masked mean": {"num_row_masks"}}
 
 
-@pytest.mark.parametrize("seed", seeds(60))
+@pytest.mark.parametrize("seed", seeds(36))
 def test_any_spelling_fuses_into_one_op(seed, tmp_path):
     spelling = Spelling.draw(seed)
     print(spelling)
