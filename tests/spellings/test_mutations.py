@@ -40,7 +40,7 @@ def runnable_mutant(graph_def, mutate, chance, path):
             results = [result for mask in CASES.values() for result in runner(feed(runner.specs, mask)).values()]
         except (ValueError, tf.errors.OpError):
             continue
-        if all(np.all(np.abs(result) < 100) for result in results):
+        if all(np.all(np.abs(result) < 15) for result in results):
             print(f"{graph_def.node[position]}became\n{node}")
             return runner
     return None

@@ -125,6 +125,14 @@ def test_a_batch_of_one_fuses(seed, tmp_path):
     assert_same_answers(InSession(original), InSession(fused), {name: mask[1:2] for name, mask in masks(8).items()})
 
 
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_model_with_custom_gradients_still_loads(compact, tmp_path):
+    """`tf.nn.silu` has one, and the object graph names the tensors that it captures."""
+    encoder = changed(Spelling(layers=1, activation="tf.nn.silu"), outputs=lambda self, x: {"result": tf.nn.silu(x)})
+    original = save_module(encoder, tmp_path)
+    assert_agree(original, fuse(original, compact=compact))
+
+
 def test_an_encoder_in_a_branch_fuses(tmp_path):
     def compute(weight, ids, mask):
         Encoder()(weight, ids, mask)  # Makes the variables outside the branch.
