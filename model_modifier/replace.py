@@ -19,7 +19,7 @@ from model_modifier.match.recipe_pb2 import Recipe
 from model_modifier.match.recipes import CheckedRecipe, check_recipe
 from model_modifier.model import Model, check_destination, keep_outputs, pin_shape, read_model, write_model
 from model_modifier.report import FunctionReport, Report
-from model_modifier.rewrite.bodies import BodyRewriter, Outcome
+from model_modifier.rewrite.bodies import BodyRewriter, Ledger
 from model_modifier.rewrite.graphs import GraphRewriter
 from model_modifier.settings import OP, Settings, bert_ops
 
@@ -59,16 +59,17 @@ def replace(
         keep_outputs(stored, outputs)
     if static_shape is not None:
         pin_shape(stored, static_shape)
-    outcomes = list(_rewrite(stored, checked, settings, check))
-    if not any(outcome.changes for _, outcome in outcomes):
-        raise _nothing_matched(stored, checked, [outcome for _, outcome in outcomes])
+    ledgers = list(_rewrite(stored, checked, settings, check))
+    if not any(ledger.changes for _, ledger in ledgers):
+        raise _nothing_matched(stored, checked, [ledger for _, ledger in ledgers])
     functions = tuple(
         FunctionReport(name, tuple(each.encoders), tuple(each.replacements), tuple(dict.fromkeys(each.left)))
-        for name, each in outcomes
+        for name, each in ledgers
         if each.changes or each.left
     )
     write_model(compacted(stored) if compact else stored, output, force=force)
-    return Report(str(model), str(output), functions, tuple(_notes(stored, functions)))
+    notes = [*(note for _, ledger in ledgers for note in ledger.notes), *_notes(stored, functions)]
+    return Report(str(model), str(output), functions, tuple(dict.fromkeys(notes)))
 
 
 def _load_recipe(recipe: PathLike | Recipe | None) -> CheckedRecipe:
@@ -86,23 +87,23 @@ def _load_recipe(recipe: PathLike | Recipe | None) -> CheckedRecipe:
     return checked
 
 
-def _rewrite(model: Model, recipe: CheckedRecipe, settings: Settings, check: bool) -> Iterator[tuple[str, Outcome]]:
+def _rewrite(model: Model, recipe: CheckedRecipe, settings: Settings, check: bool) -> Iterator[tuple[str, Ledger]]:
     for graph in model.graphs:
         bodies = BodyRewriter(recipe, settings, NumericCheck(graph.checkpoint) if check else None)
         tags = f" [{', '.join(graph.tags)}]" if len(model.graphs) > 1 else ""
         try:
-            yield from ((name + tags, outcome) for name, outcome in GraphRewriter(graph, bodies).run())
+            yield from ((name + tags, ledger) for name, ledger in GraphRewriter(graph, bodies).run())
         except RefusalError as error:
             raise error if str(model.path) in str(error) else RefusalError(f"{model.path}: {error}") from error
 
 
-def _nothing_matched(model: Model, recipe: CheckedRecipe, outcomes: Sequence[Outcome]) -> RefusalError:
+def _nothing_matched(model: Model, recipe: CheckedRecipe, ledgers: Sequence[Ledger]) -> RefusalError:
     start = f"Nothing in {model.path} " + ("could be fused" if recipe.target.op == OP else "matches the recipe")
-    if reasons := [reason for outcome in outcomes for reason in outcome.left]:
+    if reasons := [reason for ledger in ledgers for reason in ledger.left]:
         return RefusalError(f"{start}. {reasons[0]}")
-    if not outcomes:
+    if not ledgers:
         return RefusalError(f"{start}: it has no signature and no traced function. Export it with `signatures=`.")
-    if misses := [miss for outcome in outcomes for miss in outcome.misses]:
+    if misses := [miss for ledger in ledgers for miss in ledger.misses]:
         start += f". The best match stopped {max(misses, key=lambda miss: miss.progress)}"
     else:
         start += ": it has no arithmetic on tensors of a known rank"

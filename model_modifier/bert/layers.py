@@ -75,12 +75,16 @@ def read_layer(form: NormalForm, recipe: CheckedRecipe, occurrence: Occurrence) 
     layer_input, records, *parameters = map(occurrence.bindings.get, recipe.target.input)
     if not isinstance(layer_input, Captured) or layer_input.term.sizes != _permuted(occurrence, layer_input):
         raise UnsupportedError("its result does not have the shape of its input")
+    target = recipe.bound_target(occurrence.bindings)
+    for name, attr in target.attr.items():
+        if not math.isfinite(attr.f) or (name.endswith("epsilon") and attr.f < 0):
+            raise UnsupportedError(f"its {name} is {attr.f:.6g}, which BertOp does not take")
     return Layer(
         occurrence,
         layer_input,
         tuple(map(_mask, records or ())),
         tuple(each and _parameter(form, each) for each in parameters),
-        recipe.bound_target(occurrence.bindings),
+        target,
     )
 
 

@@ -11,14 +11,14 @@ import tensorflow as tf
 from model_modifier.errors import RefusalError
 from model_modifier.graph import ops
 from model_modifier.graph.algebra import Algebra
-from model_modifier.graph.arithmetic import FLOATS, Arithmetic
 from model_modifier.graph.body import SHAPE_READERS, VARIABLE_READERS, Node, Tensor
-from model_modifier.graph.constants import uniform_value, vector
-from model_modifier.graph.layout import Layouts, Value, axes_of, regrouped, simple_dims
-from model_modifier.graph.movement import MOVES, SIMPLE_MOVES, Movement
+from model_modifier.graph.constants import vector
+from model_modifier.graph.layout import Value
+from model_modifier.graph.lowering import Lowering
+from model_modifier.graph.movement import MOVES
 from model_modifier.graph.shapes import INAPPLICABLE, Shapes
 from model_modifier.graph.sizes import parts, product
-from model_modifier.graph.terms import CONSTANT, LEAF, Term, View, share_a_leaf
+from model_modifier.graph.terms import CONSTANT, LEAF, Term, View
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.graph.variables import may_write_variables
 
@@ -48,13 +48,11 @@ class NormalForm:
         self.algebra = Algebra()
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)
         """The nodes that read more of a tensor than its shape."""
-        self.opaque: set[Node] = set()
+        self.opaque = _under_control_flow(nodes)
         """The nodes whose results are taken as given."""
         self.writes_variables = any(map(may_write_variables, nodes))
         self._is_literal = is_literal
-        self._layouts = Layouts(self.algebra)
-        self._arithmetic = Arithmetic(self.algebra, self._layouts)
-        self._movement = Movement(self.shapes, self._layouts, self.value)
+        self._lowering = Lowering(self.shapes, self.algebra, self.value, is_literal=is_literal)
         self._values: dict[Tensor, Value] = {}
         self._first_of_kind: dict[Hashable, Node] = {}
         self._lower_all()
@@ -114,7 +112,6 @@ class NormalForm:
                 ports[tensor.node].add(tensor.port)
                 if node.op not in SHAPE_READERS:
                     self.readers[tensor].append(node)
-        self.opaque = _under_control_flow(self.nodes)
         for node in self.nodes:
             if node not in self.opaque:
                 self._lower(node, [Tensor(node, port) for port in sorted(ports[node])])
@@ -132,12 +129,14 @@ class NormalForm:
         values = None
         if results and not node.is_fed:
             with suppress(*INAPPLICABLE, ArithmeticError):
-                values = [self._checked(result, self._modelled(result)) for result in results]
+                values = list(map(self._lowering.lowered, results))
         if values is None:
             self.opaque.add(node)
             results = [result for result in results if self.shapes.has_shape(result)]
             first = self._first_of_kind.setdefault(self._kind(node), node)
-            values = [self._layouts.given(Tensor(first, each.port), self.shapes.shape(each)) for each in results]
+            values = [
+                self._lowering.layouts.given(Tensor(first, each.port), self.shapes.shape(each)) for each in results
+            ]
         for result, value in zip(results, values, strict=True):
             self._store(result, value)
 
@@ -148,97 +147,14 @@ class NormalForm:
         if value.term.op != CONSTANT and (home is None or home.is_slice):
             self.algebra.homes[value.term] = value.view(tensor)
 
-    def _checked(self, result: Tensor, value: Value) -> Value:
-        shape = self.shapes.shape(result)
-        if 0 in shape or value.shape != shape:
-            raise UnsupportedError
-        return value
-
-    def _modelled(self, result: Tensor) -> Value:
-        node, op = result.node, result.node.op
-        if op in MOVES:
-            return self._moved(result)
-        if result.port:
-            raise UnsupportedError
-        if op in ops.ELEMENTWISE or op == "Select":
-            is_select = op.startswith("Select")
-            return self._arithmetic.elementwise(node, [*map(self._branch if is_select else self.value, node.inputs)])
-        if op == "BiasAdd":
-            return self._arithmetic.bias_add(node, *map(self.value, node.inputs))
-        if node.constant is not None or op in ("Fill", "OnesLike", "ZerosLike"):
-            return self._filled(result, self._fill_value(node))
-        if op in ops.REDUCTIONS:
-            return self._reduced(node)
-        if node.attr("T").type not in FLOATS and not node.attr("Ta").type == node.attr("Tb").type in FLOATS:
-            raise UnsupportedError
-        if op in ops.CONTRACTIONS:
-            return self._arithmetic.contract(node, [*map(self.value, node.inputs)])
-        if op in ("Softmax", "LogSoftmax"):
-            return self._arithmetic.softmax(self.value(node.inputs[0]), is_logarithm=op == "LogSoftmax")
-        if op in ops.BATCH_NORMS:
-            return self._arithmetic.batch_norm(node, *map(self.value, node.inputs[:3]))
-        raise UnsupportedError
-
-    def _reduced(self, node: Node) -> Value:
-        value = self.value(node.inputs[0])
-        dims = self.shapes.axes(node.inputs[1], len(value.dims))
-        is_over_copies = all(dim not in dims for dim, _ in value.places) and all(
-            isinstance(value.shape[dim], int) for dim in dims
-        )
-        if node.op in ("Sum", "Mean", "Max") and node.attr("T").type in FLOATS:
-            value = self._arithmetic.reduce(node.op.lower(), value, dims)
-        # Keras joins the masks of a sum's operands with `All`, and they are mostly copies of one mask.
-        elif node.op not in ("All", "Any") or not is_over_copies:
-            raise UnsupportedError
-        kept = [dim for dim in range(len(value.dims)) if node.attr("keep_dims").b or dim not in dims]
-        return regrouped(value, [[] if dim in dims else axes_of(value, dim) for dim in kept])
-
-    def _moved(self, result: Tensor) -> Value:
-        node = result.node
-        if self._is_literal and node.op not in SIMPLE_MOVES:
-            raise UnsupportedError
-        value = self._movement.moved(result)
-        if node.op == "Reshape":
-            before = self.value(node.inputs[0])
-            keeps_axes = list(filter(None, value.dims)) == list(filter(None, before.dims))
-            if not keeps_axes and (
-                self._is_literal or (len(value.dims) == 3 < len(before.dims) and _merges_input(value))
-            ):
-                raise UnsupportedError
-        return value
-
-    def _fill_value(self, node: Node) -> float:
-        if node.op == "Fill":
-            value = self.value(node.inputs[1])
-            number = value.term.number if value.term.op == CONSTANT else None
-        elif node.constant is not None:
-            number = uniform_value(node.constant)
-            # Any other value may be a bias or a scale, which a recipe must be able to pass on.
-            if number not in (0, 1) and product(self.shapes.shape(node.output)) != 1:
-                number = None
-        else:
-            number = float(node.op == "OnesLike")
-        if number is None:
-            raise UnsupportedError
-        return number
-
-    def _filled(self, result: Tensor, number: float) -> Value:
-        return self._arithmetic.constant(number)._replace(dims=simple_dims(self.shapes.shape(result)))
-
-    def _branch(self, tensor: Tensor) -> Value:
-        value = self.value(tensor)
-        constant = value.term.view.tensor.node.constant if value.term.op == LEAF else None
-        number = None if constant is None else uniform_value(constant)
-        return value if number is None else self._filled(tensor, number)
-
     def _small_value(self, tensor: Tensor) -> Value:
         if not self.shapes.has_value(tensor):
             raise UnsupportedError
         small = self.shapes.value(tensor)
         if isinstance(small, int | float):
-            return self._arithmetic.constant(float(small))
+            return self._lowering.arithmetic.constant(float(small))
         first = Tensor(self._first_of_kind.get((small, tensor.port), tensor.node), tensor.port)
-        return self._layouts.given(first if first.dtype == tensor.dtype else tensor, self.shapes.shape(tensor))
+        return self._lowering.layouts.given(first if first.dtype == tensor.dtype else tensor, self.shapes.shape(tensor))
 
     def _kind(self, node: Node) -> Hashable:
         """Equal for nodes that are sure to give the same results."""
@@ -251,18 +167,6 @@ class NormalForm:
         attributes = sorted((name, value.SerializeToString()) for name, value in node.attributes().items())
         inputs = [self.value(tensor)[:3] if self.has_value(tensor) else tensor for tensor in node.inputs]
         return node.op, tuple(attributes), tuple(inputs)
-
-
-def _merges_input(value: Value) -> bool:
-    """Whether axes of one input, such as an image's rows and columns, make up a dimension of [batch, length, width].
-
-    Such a value starts afresh, with one axis for each dimension. Heads that are merged are axes of a kernel instead.
-    """
-    ref = value.ref(range(3))
-    merged = {dim: axes_of(value, dim) for dim in range(3) if len(value.dims[dim]) > 1}
-    return any(
-        {*axes} <= {*ref.axes} and share_a_leaf(ref, axes, through_reductions=dim < 2) for dim, axes in merged.items()
-    )
 
 
 def _under_control_flow(nodes: Collection[Node]) -> set[Node]:

@@ -40,7 +40,7 @@ class Shapes:
     def __init__(self, nodes: Iterable[Node], assumed_rank: int | None = None) -> None:
         self.lacks_ranks = False
         """Whether there are any such tensors."""
-        self._assumed_rank = assumed_rank
+        self.assumed_rank = assumed_rank
         self._symbols = Symbols()
         self._shapes: dict[Tensor, Shape] = {}
         self._values: dict[Tensor, Small] = {}
@@ -92,8 +92,8 @@ class Shapes:
             or tensor.port in source.foreign_types
         ):
             self.lacks_ranks = True
-            if self._assumed_rank is not None:
-                self._shapes[tensor] = tuple(self._symbols.fresh() for _ in range(self._assumed_rank))
+            if self.assumed_rank is not None:
+                self._shapes[tensor] = tuple(self._symbols.fresh() for _ in range(self.assumed_rank))
 
     def _visit(self, node: Node) -> None:
         for tensor in node.inputs:

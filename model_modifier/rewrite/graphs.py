@@ -14,7 +14,7 @@ from model_modifier.graph.inline import Library, is_compiled, read_function, rea
 from model_modifier.graph.store import as_function, update_top_level
 from model_modifier.model import EntryPoint, Graph, Kind, entry_points, make_resources
 from model_modifier.model.edges import unused_name
-from model_modifier.rewrite.bodies import BodyRewriter, Outcome
+from model_modifier.rewrite.bodies import BodyRewriter, Ledger
 from model_modifier.rewrite.library import install
 
 _PASSING_OPS = frozenset({"Identity", "NoOp", "EnsureShape"})
@@ -35,39 +35,39 @@ class GraphRewriter:
         self._new: dict[str, FunctionDef] = {}
         self._plain_branches: set[str] = set()
 
-    def run(self) -> list[tuple[str, Outcome]]:
+    def run(self) -> list[tuple[str, Ledger]]:
         """Edits the graph, and says what became of each entry point."""
         entries = serving_entries(self._graph)
         if not entries:
             return []
-        outcomes = self._top_level(entries) if entries[0].function is None else self._functions(entries)
+        ledgers = self._top_level(entries) if entries[0].function is None else self._functions(entries)
         install(self._graph, self._new)
-        return outcomes
+        return ledgers
 
-    def _top_level(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Outcome]]:
-        body, outcome = read_top_level(self._library, self._graph, entries), Outcome()
+    def _top_level(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Ledger]]:
+        body, ledger = read_top_level(self._library, self._graph, entries), Ledger()
         if references := self._bodies.reference_weights(body):
             make_resources(self._graph, references)
             body = read_top_level(self._library, self._graph, serving_entries(self._graph))
-        if self._rewrite(body, outcome):
+        if self._rewrite(body, ledger):
             update_top_level(body, self._graph.graph_def)
-        return [(", ".join(entry.name for entry in entries), outcome)]
+        return [(", ".join(entry.name for entry in entries), ledger)]
 
-    def _functions(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Outcome]]:
+    def _functions(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Ledger]]:
         by_function = {str(entry.function): entry for entry in entries}
         sources = {name: self._source(name, by_function) for name in by_function}
-        outcomes = {name: Outcome() for name in sources.values()}
-        for name, outcome in outcomes.items():
+        ledgers = {name: Ledger() for name in sources.values()}
+        for name, ledger in ledgers.items():
             function = self._library.functions[name]
             if is_compiled(function):
-                outcome.left.append(_compiled(name))
-            elif self._rewrite(body := read_function(self._library, name, by_function[name]), outcome):
+                ledger.left.append(_compiled(name))
+            elif self._rewrite(body := read_function(self._library, name, by_function[name]), ledger):
                 self._new[name] = as_function(body, function)
         originals, self._library.functions = self._library.functions, self._library.functions | self._new
         for name, source in sources.items():
             if name != source and source in self._new:
                 self._new[name] = as_function(read_function(self._library, name), originals[name])
-        return [(entry.name, outcomes[sources[str(entry.function)]]) for entry in entries]
+        return [(entry.name, ledgers[sources[str(entry.function)]]) for entry in entries]
 
     def _source(self, name: str, entries: Mapping[str, EntryPoint]) -> str:
         """A function that only passes on another entry point's results needs no analysis of its own."""
@@ -81,18 +81,18 @@ class GraphRewriter:
         counts = {len(passed_on), len(function.ret), len(callee.ret)}
         return self._source(callee.signature.name, entries) if len(counts) == 1 else name
 
-    def _rewrite(self, body: Body, outcome: Outcome, depth: int = 0) -> bool:
+    def _rewrite(self, body: Body, ledger: Ledger, depth: int = 0) -> bool:
         """Returns whether anything changed."""
-        before = outcome.changes
-        self._bodies.rewrite(body, outcome)
+        before = ledger.changes
+        self._bodies.rewrite(body, ledger)
         for node in body.live():
             if (callee := self._library.callee(node.stored)) and is_compiled(callee):
-                outcome.left.append(_compiled(callee.signature.name))
+                ledger.left.append(_compiled(callee.signature.name))
             elif node.op in _FUNCTIONAL_OPS and depth < _BRANCH_DEPTH and not is_compiled(node.stored):
-                self._rewrite_branches(node, outcome, depth + 1)
-        return outcome.changes > before
+                self._rewrite_branches(node, ledger, depth + 1)
+        return ledger.changes > before
 
-    def _rewrite_branches(self, node: Node, outcome: Outcome, depth: int) -> None:
+    def _rewrite_branches(self, node: Node, ledger: Ledger, depth: int) -> None:
         stored = NodeDef()
         stored.CopyFrom(node.stored)
         for _, attr in sorted(stored.attr.items()):
@@ -102,7 +102,7 @@ class GraphRewriter:
                     continue
                 body = read_function(self._library, reference.name)
                 _pass_captures(node, body)
-                if self._rewrite(body, outcome, depth):
+                if self._rewrite(body, ledger, depth):
                     reference.name = unused_name(f"{reference.name}_fused", {*self._library.functions, *self._new})
                     self._new[reference.name] = as_function(body, function)
                     self._new[reference.name].signature.name = reference.name

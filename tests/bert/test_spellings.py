@@ -209,13 +209,15 @@ def test_a_frozen_graph_whose_inputs_have_no_rank_fuses(tmp_path):
             del node.attr["shape"]
     (tmp_path / "bare.pb").write_bytes(graph.SerializeToString())
 
-    replace(tmp_path / "bare.pb", tmp_path / "fused.pb")
+    report = replace(tmp_path / "bare.pb", tmp_path / "fused.pb")
 
+    assert "taken to have 2 axes" in str(report)
     assert fused_runs(tmp_path / "fused.pb") == [2]
     assert_agree(original, tmp_path / "fused.pb")
 
 
 def test_a_stack_deeper_than_pythons_recursion_limit_is_one_op(tmp_path):
-    spelling = Spelling(layers=120, norm_first=True, flat=True, shared=True, head="first row", sizes=(4, 2, 2, 4))
+    brief = {"norm": "no weights", "activation": "relu", "bias": "none", "attention": "einsum", "masking": "none"}
+    spelling = Spelling(layers=120, norm_first=True, flat=True, shared=True, head="first row", **brief)
     report = replace(save_frozen(Encoder(spelling), tmp_path), tmp_path / "fused.pb", check=False)
     assert [(each.layers, each.rows) for each in report.functions[0].encoders] == [(120, "first")]

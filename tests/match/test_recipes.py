@@ -250,6 +250,16 @@ def test_a_mutated_recipe_is_refused_or_right(seed, encoder, tmp_path):
         assert_agree(encoder, tmp_path / "new.pb")
 
 
+def test_a_pattern_too_deep_to_match_is_refused(tmp_path):
+    def chain(x):
+        for _ in range(2000):
+            x = tf.raw_ops.Tanh(x=x)
+        return x
+
+    with pytest.raises(RefusalError, match="nested too deeply"):
+        extract_pattern(save(chain, tmp_path), seed_nodes=["out"])
+
+
 def test_a_binary_file_of_another_kind_is_refused(tmp_path):
     (tmp_path / "pattern.pb").write_bytes(Pattern(format_version=1, root="y").SerializeToString())
     with pytest.raises(RefusalError, match="is not a NodeDef"):

@@ -1,0 +1,83 @@
+"""Top-level graphs with more in them than an encoder: calls, TensorFlow 1's control flow, and training."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from model_modifier.errors import RefusalError
+from model_modifier.replace import replace
+from tests.exporters.judge import InSession, assert_same_answers, feed, fused_runs, masks
+from tests.spellings.checks import assert_fuses, changed
+from tests.spellings.encoder import Encoder, Spelling
+from tests.spellings.saving import initial_value, save_frozen
+
+v1 = tf.compat.v1
+
+
+@pytest.fixture
+def old_control_flow():
+    v1.disable_control_flow_v2()
+    yield
+    v1.enable_control_flow_v2()
+
+
+def test_an_encoder_in_a_function_of_a_frozen_graph_fuses(tmp_path):
+    def compute(weight, ids, mask):
+        def constant(name, *shape):
+            return tf.constant(initial_value(name, *shape))
+
+        encoder = Encoder(Spelling(head="first row"))
+        return tf.function(lambda ids, mask: encoder(constant, ids, mask), autograph=False)(ids, mask)
+
+    assert_fuses(compute, tmp_path, [2])
+
+
+@pytest.mark.usefixtures("old_control_flow")
+def test_an_encoder_fuses_between_an_old_conditional_and_an_old_loop(tmp_path):
+    def outputs(self, x):
+        def step(turn, total):
+            return turn + 1, total + x[:, turn]
+
+        return {"result": tf.while_loop(lambda turn, _: turn < self.length, step, (0, x[:, 0]))[1]}
+
+    def compute(weight, ids, mask):
+        ids = tf.reshape(tf.cond(tf.size(ids) > 5, lambda: ids // 2, lambda: ids), tf.shape(mask))
+        return changed(outputs=outputs)(weight, ids, mask)
+
+    replace(save_frozen(compute, tmp_path), tmp_path / "fused.pb")
+    original, fused = InSession(tmp_path / "frozen.pb"), InSession(tmp_path / "fused.pb")
+    original.outputs = fused.outputs = {"result": "result:0"}
+
+    assert fused_runs(tmp_path / "fused.pb") == [2]
+    assert_same_answers(original, fused, masks(8))
+
+
+@pytest.mark.usefixtures("old_control_flow")
+def test_a_layer_inside_an_old_conditional_is_left(tmp_path):
+    encoder = changed(layer=lambda self, x: tf.cond(self.length > 3, lambda: Encoder.layer(self, x), lambda: x))
+    with pytest.raises(RefusalError, match="Nothing in"):
+        replace(save_frozen(encoder, tmp_path), tmp_path / "fused.pb")
+
+
+def test_a_graph_that_also_trains_goes_on_training(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        inputs = {name: v1.placeholder(tf.int32, [None, None], name) for name in ("ids", "mask")}
+
+        def variable(name, *shape):
+            return v1.get_variable(name, initializer=initial_value(name, *shape), use_resource=False)
+
+        rows = Encoder(Spelling(layers=1))(variable, **inputs)["result"]
+        v1.train.GradientDescentOptimizer(0.5).minimize(tf.reduce_mean(tf.tanh(rows) ** 2), name="train")
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(tmp_path / "model"), inputs, {"first": rows[:, 0]})
+    replace(tmp_path / "model", tmp_path / "fused")
+    original, fused = InSession(tmp_path / "model"), InSession(tmp_path / "fused")
+    batch = feed(original.specs, masks(8)["holes"])
+    before = fused(batch)["first"]
+
+    for runner in (original, fused):
+        runner.session.run("train", {f"{name}:0": value for name, value in batch.items()})
+
+    assert fused_runs(tmp_path / "fused") == [1]
+    assert np.abs(fused(batch)["first"] - before).max() > 1e-2
+    assert_same_answers(original, fused, {"holes": masks(8)["holes"]})
