@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from model_modifier.replace import replace
 
 from model_modifier.ops import row_count
+from model_modifier.replace import replace
 from tests.exporters.judge import Loaded, assert_same_answers, feed, fused_runs, masks, nodes_of, randomise
 
 INPUTS = feed({name: tf.TensorSpec(None, tf.int32) for name in ("ids", "mask")}, masks(16)["holes"])
@@ -58,7 +58,10 @@ def export(model, folder, **options):
 def test_multi_head_attention_fuses(library, options, tmp_path):
     original, fused = export(encoder(library, **options), tmp_path, save_traces=False)
 
-    assert fused_runs(fused) == [2]
+    # Keras 3's export passes an implicit mask to the first layer only, so the two layers differ.
+    differ = library is keras and options["masking"] == "implicit"
+    assert fused_runs(fused) == ([1, 1] if differ else [2])
+    assert sum(node.attr["num_masks"].i > 0 for node in nodes_of(fused, "BertOp")) == 1
     assert not nodes_of(fused, "Softmax")
     assert_same_answers(Loaded(original), Loaded(fused))
 
