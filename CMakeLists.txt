@@ -69,6 +69,11 @@ if(MM_OP)
   target_include_directories(bert_op SYSTEM PRIVATE ${TF_ROOT}/include)
   target_compile_definitions(bert_op PRIVATE _GLIBCXX_USE_CXX11_ABI=1 EIGEN_MAX_ALIGN_BYTES=64)
   target_compile_options(bert_op PRIVATE -O1)
+  if(MM_SANITIZE)
+    # Abseil's tables must keep the layout that TensorFlow was built with, and GCC's null checks break their constexpr.
+    target_compile_options(bert_op PRIVATE
+      -DNDEBUG_SANITIZER -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
+  endif()
   target_link_libraries(bert_op PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,encoder> ${TF_ROOT}/libtensorflow_framework.so.2)
   target_link_options(bert_op PRIVATE
     LINKER:--no-undefined LINKER:--version-script=${CMAKE_SOURCE_DIR}/csrc/tensorflow/exports.map)

@@ -76,6 +76,7 @@ test-no-avx: test-native
 	qemu-x86_64 -cpu qemu64 build/op/native_tests
 
 # TensorFlow itself is not instrumented, so the op's tests run with the runtime preloaded and without the leak check.
+# Those that measure resident memory are left out, since AddressSanitizer holds on to what is freed.
 test-sanitizers: $(VENV)/dev
 	$(call native,thread,-DMM_SANITIZE=thread)
 	build/thread/native_tests
@@ -83,5 +84,6 @@ test-sanitizers: $(VENV)/dev
 	build/address/native_tests
 	$(BIN)/cmake --build build/address --target bert_op
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 MODEL_MODIFIER_OP_LIBRARY=$(CURDIR)/build/address/libbert_op.so \
-		$(BIN)/pytest tests/op --capture=sys
+		ASAN_OPTIONS=detect_leaks=0:detect_container_overflow=0:allocator_may_return_null=1 \
+		MODEL_MODIFIER_OP_LIBRARY=$(CURDIR)/build/address/libbert_op.so \
+		$(BIN)/pytest tests/op --capture=sys -k 'not leaves_no_weights and not working_memory'

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from model_modifier.replace import replace
 
 from model_modifier.model import read_model
+from model_modifier.replace import replace
 from tests.exporters.judge import (
     InSession,
     Loaded,

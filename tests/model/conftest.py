@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 import tensorflow as tf
-from model_modifier.replace import replace
 
+from model_modifier.replace import replace
 from tests.spellings.encoder import Encoder
 from tests.spellings.saving import save_module
 

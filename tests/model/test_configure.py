@@ -3,12 +3,12 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
-from model_modifier.replace import replace
 
 from model_modifier.configure_bert_op import configure, main
 from model_modifier.errors import RefusalError
 from model_modifier.model import read_model, write_in_place
 from model_modifier.ops import op_library_path
+from model_modifier.replace import replace
 from model_modifier.settings import DEFAULTS, Settings, bert_ops, settings_of
 from tests.exporters.judge import InSession, feed, masks
 from tests.fixtures.archives import unpack

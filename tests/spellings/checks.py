@@ -2,9 +2,8 @@
 
 import os
 
-from model_modifier.replace import replace
-
 from model_modifier.errors import RefusalError
+from model_modifier.replace import replace
 from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, fused_runs
 from tests.spellings.encoder import Encoder
 from tests.spellings.saving import save_frozen

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from model_modifier.replace import replace
 
 from model_modifier.errors import RefusalError
+from model_modifier.replace import replace
 from tests.exporters.judge import Loaded, feed, fused_runs, masks, nodes_of
 from tests.spellings.checks import assert_agree, assert_fuses, changed, fuse
 from tests.spellings.encoder import Encoder, Spelling
