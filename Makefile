@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 MRPC ?= ../shared/data/mrpc/dev.tsv
+# pip is told not to compile all of TensorFlow, so Python must be free to cache the part that is imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 BUILD_REQUIRES = $(shell $(BIN)/python -c 'import shlex, setuptools.config.pyprojecttoml as toml; \
 	print(shlex.join(toml.load_file("pyproject.toml")["build-system"]["requires"]))')
