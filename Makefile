@@ -10,7 +10,9 @@ BUILD_REQUIRES = $(shell $(BIN)/python -c 'import shlex, setuptools.config.pypro
 	print(shlex.join(toml.load_file("pyproject.toml")["build-system"]["requires"]))')
 TF_ROOT = $(shell $(BIN)/python -c 'import importlib.util as u; print(u.find_spec("tensorflow").submodule_search_locations[0])')
 CXX_FILES := $(shell find csrc examples -name '*.cc' -o -name '*.h' -o -name '*.c')
-PIP_INSTALL := MODEL_MODIFIER_BUILD_DIR=build/op CMAKE_ARGS=-DMM_WERROR=ON $(BIN)/pip install --quiet --no-compile
+# A newer compiler's new warning should fail the tests, but not the demo.
+WERROR := $(if $(filter test%,$(MAKECMDGOALS)),ON,OFF)
+PIP_INSTALL := MODEL_MODIFIER_BUILD_DIR=build/op CMAKE_ARGS=-DMM_WERROR=$(WERROR) $(BIN)/pip install --quiet --no-compile
 
 # $(call native,NAME,CMAKE OPTIONS) builds the C++ tests in build/NAME.
 native = PATH="$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DTF_ROOT="$(TF_ROOT)" -DMM_OP=OFF \
@@ -63,7 +65,7 @@ test-slow: $(VENV)/dev
 
 # In the op's own build folder, so that the kernels are compiled once.
 test-native: build
-	$(BIN)/cmake -S . -B build/op --log-level=WARNING -DMM_TESTS=ON
+	$(BIN)/cmake -S . -B build/op --log-level=WARNING -DMM_TESTS=ON -DMM_WERROR=ON
 	$(BIN)/cmake --build build/op --target native_tests
 	build/op/native_tests
 
