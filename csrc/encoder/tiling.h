@@ -13,7 +13,7 @@ class Tiling {
     size_t first_row, rows, first_column, columns;
   };
   // A task's rows and sums then fit in L2, in fp32 too.
-  static constexpr size_t kMostRows = 192, kMostColumns = kBlock;
+  static constexpr size_t kMostRows = 130, kMostColumns = kBlock;
 
   // With this many rows each, threads do better to keep rows of their own and each read all the weights, because
   // activations that pass between cores are slow to arrive.

@@ -26,20 +26,17 @@ HWY_INLINE void AddProducts(Floats (&sums)[R][kQueryVectors], const float* left,
 // Covers out [rows, kQueries] with register tiles, each of which add(sums, first row) fills.
 template <class Add>
 HWY_INLINE void SmallProduct(size_t rows, float* out, const Add& add) {
-  // Tiles of even height, because a very low one is bound by latency.
-  const size_t tiles = DivideUp(rows, kAttentionRows), low = rows / tiles, higher_tiles = rows % tiles;
-  for (size_t row = 0, tile = 0; tile < tiles; ++tile) {
-    const size_t height = low + (tile < higher_tiles);
-    WithCount<kAttentionRows>(height, [&](auto n) __attribute__((always_inline)) {
-      Floats sums[n.value][kQueryVectors];
-      UNROLL
-      for (size_t r = 0; r < n.value; ++r) sums[r][0] = sums[r][1] = hn::Zero(df);
-      add(sums, row);
-      UNROLL
-      for (size_t i = 0; i < n.value * kQueryVectors; ++i) Store(sums[i / 2][i % 2], out + row * kQueries + i * kLanes);
-    });
-    row += height;
-  }
+  size_t row = 0;
+  ForEachTile<kAttentionRows>(rows, [&](auto height) __attribute__((always_inline)) {
+    Floats sums[height.value][kQueryVectors];
+    UNROLL
+    for (size_t r = 0; r < height.value; ++r) sums[r][0] = sums[r][1] = hn::Zero(df);
+    add(sums, row);
+    UNROLL
+    for (size_t i = 0; i < height.value * kQueryVectors; ++i)
+      Store(sums[i / 2][i % 2], out + row * kQueries + i * kLanes);
+    row += height.value;
+  });
 }
 
 // A head's keys or values, copied next to one another as [head size / kQueries, keys, kQueries] and padded with zeros.

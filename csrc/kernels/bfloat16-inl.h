@@ -70,8 +70,8 @@ struct Bfloat16Dot : Bfloat16Pairs<kPanelRows, kPanelVectors> {
   static constexpr size_t kStep = 2;
 
   template <size_t R>
-  static HWY_INLINE void Step(const Row* rows, size_t k, const uint16_t* weights, Floats (&sums)[R][kVectors]) {
-    GroupProduct(sums, rows, k, weights, [](Ints x, Ints w, Floats sum) {
+  static HWY_INLINE void Step(TileRows<uint16_t> rows, const uint16_t* weights, Floats (&sums)[R][kVectors]) {
+    GroupProduct(sums, rows, weights, [](Ints x, Ints w, Floats sum) {
 #if HWY_ARCH_X86
       return Floats{_mm512_dpbf16_ps(sum.raw, reinterpret_cast<__m512bh>(x.raw), reinterpret_cast<__m512bh>(w.raw))};
 #else

@@ -57,6 +57,8 @@ size_t Dense::OperandBytes(size_t rows) const {
 void Dense::Encode(const float* values, size_t first_channel, size_t count, const Operand& operand, size_t row) const {
   for (size_t i = 0; i < count; i += kBlock) {
     const size_t channel = first_channel + i;
+    const std::byte* ahead = operand.At(channel / kBlock, row + 2);
+    for (size_t byte = 0; byte < kernels_->row_bytes; byte += kLineBytes) PrefetchToWrite(ahead + byte);
     kernels_->encode(values + i, BlockSize(count, i), &centres_[channel], &factors_[channel],
                      operand.At(channel / kBlock, row));
   }

@@ -81,13 +81,18 @@ void Activate(Activation activation, float* values, size_t count) {
 
 // The sum of term(0), term(kLanes), … over a padded count.
 template <class Term>
-HWY_INLINE float Total(size_t count, const Term& term) {
+HWY_INLINE Floats LaneTotals(size_t count, const Term& term) {
   Floats sums[4] = {hn::Zero(df), hn::Zero(df), hn::Zero(df), hn::Zero(df)};
   for (size_t i = 0; i < count; i += 4 * kLanes) {
     UNROLL
     for (size_t v = 0; v < 4; ++v) sums[v] = hn::Add(sums[v], term(i + v * kLanes));
   }
-  return hn::ReduceSum(df, hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])));
+  return hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3]));
+}
+
+template <class Term>
+HWY_INLINE float Total(size_t count, const Term& term) {
+  return hn::ReduceSum(df, LaneTotals(count, term));
 }
 
 // The variance is taken about the mean, in a pass of its own, so a large mean costs no accuracy.

@@ -116,8 +116,8 @@ struct Int8 : Int8Quads<kPanelRows, kPanelVectors> {
   static constexpr size_t kStep = 4;
 
   template <size_t R>
-  static HWY_INLINE void Step(const Row* rows, size_t k, const int8_t* weights, Ints (&sums)[R][kVectors]) {
-    GroupProduct(sums, rows, k, weights, [](Ints x, Ints w, Ints sum) {
+  static HWY_INLINE void Step(TileRows<uint8_t> rows, const int8_t* weights, Ints (&sums)[R][kVectors]) {
+    GroupProduct(sums, rows, weights, [](Ints x, Ints w, Ints sum) {
 #if HWY_ARCH_X86 && HWY_MAX_BYTES >= 64
       return Ints{_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
 #elif HWY_ARCH_X86
@@ -139,7 +139,7 @@ struct Int8 : Int8Quads<kHas32Registers ? 8 : 4, 2> {
   static constexpr size_t kHeld = kHas32Registers ? kQuads * kVectors : 3;  // weight vectors that get a register
 
   template <size_t R>
-  static HWY_INLINE void Step(const Row* rows, size_t k, const int8_t* weights, Ints (&sums)[R][kVectors]) {
+  static HWY_INLINE void Step(TileRows<uint8_t> rows, const int8_t* weights, Ints (&sums)[R][kVectors]) {
     const hn::Repartition<int16_t, decltype(di)> d16;
     const hn::Repartition<int8_t, decltype(di)> d8;
     const hn::RebindToUnsigned<decltype(d8)> du8;
@@ -153,7 +153,7 @@ struct Int8 : Int8Quads<kHas32Registers ? 8 : 4, 2> {
       hn::Vec<decltype(d16)> octets[kVectors];
       UNROLL
       for (size_t quad = 0; quad < kQuads; ++quad) {
-        const auto x = hn::BitCast(du8, SplatWord(reinterpret_cast<const std::byte*>(rows[r].values + k + 4 * quad)));
+        const auto x = hn::BitCast(du8, SplatWord(rows[r] + 4 * quad));
         UNROLL
         for (size_t v = 0; v < kVectors; ++v) {
           const size_t i = quad * kVectors + v;

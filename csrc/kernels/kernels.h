@@ -29,6 +29,18 @@ constexpr size_t RotationSize(size_t block_size) { return block_size & (~block_s
 inline constexpr int kActivationLimit = 84;
 inline constexpr int kOctetLimit = 32767 / (2 * kActivationLimit);
 
+inline constexpr size_t kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
+
+// Asks for a cache line as its only owner. A store to a line that another core has read would wait for that core.
+[[gnu::always_inline]] inline void PrefetchToWrite(const void* address) {
+#if defined(__x86_64__)
+  // Compilers emit this only for CPUs that list it, but the others treat it as a no-op.
+  asm volatile("prefetchw %a0" : : "p"(address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 struct Rows {
   float* data;
   size_t stride;

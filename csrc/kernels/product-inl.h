@@ -19,7 +19,16 @@ namespace {
 template <class Value>
 struct alignas(64) RowBlock {
   Value values[kBlock];
-  float scale, offset;
+  float scale, offsets[2];
+};
+
+// The rows of a tile, from some channel on.
+template <class Value>
+struct TileRows {
+  const Value* first;
+  HWY_INLINE const Value* operator[](size_t row) const {
+    return first + row * (sizeof(RowBlock<Value>) / sizeof(Value));
+  }
 };
 
 // Up to kBlock channels of a panel of columns. Packed weights are [blocks, panels] of these, cut to their depth.
@@ -39,7 +48,6 @@ struct Format {
   using Weight = WeightType;
   using Sum = SumType;
   static constexpr size_t kRows = kTileRows, kVectors = kTileVectors, kColumns = kVectors * kLanes;
-  static constexpr size_t kTallestTile = kRows;  // how many rows the last tile may take
   static constexpr size_t kGroup = 4 / sizeof(Weight);
   static constexpr bool kScaled = false, kOwnTile = false;
   using Row = RowBlock<Value>;
@@ -88,12 +96,12 @@ template <class F>
 struct Prefetcher {
   // Lines a step: enough that the tiles of sixteen rows cover a block.
   static constexpr size_t kLines =
-      DivideUp(F::kStep * F::kColumns * sizeof(typename F::Weight) * HWY_MIN(F::kRows, size_t{16}), 16 * 64);
+      DivideUp(F::kStep * F::kColumns * sizeof(typename F::Weight), kLineBytes* DivideUp(16, F::kRows));
   uintptr_t next, stride;
 
   HWY_INLINE void Advance() {
     UNROLL
-    for (size_t i = 0; i < kLines; ++i) __builtin_prefetch(reinterpret_cast<const void*>(next + 64 * i), 0, 2);
+    for (size_t i = 0; i < kLines; ++i) __builtin_prefetch(reinterpret_cast<const void*>(next + kLineBytes * i), 0, 2);
     next += stride;
   }
 };
@@ -126,15 +134,17 @@ HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Bloc
   typename F::Sum sums[R][F::kVectors];
   UNROLL
   for (size_t r = 0; r < R; ++r) {
-    __builtin_prefetch(target.out[r], 1);
+    for (size_t c = 0; c < F::kColumns; c += kLineFloats) PrefetchToWrite(target.out[r] + c);
     UNROLL
     for (size_t v = 0; v < F::kVectors; ++v) sums[r][v] = F::Start(rows[r], block, v);
   }
-  size_t k = 0;
+  const auto *values = rows->values, *end = values + depth;
+  const auto* weights = block.values;
   do {
     prefetcher.Advance();
-    F::Step(rows, k, block.values + k * F::kColumns, sums);
-  } while ((k += F::kStep) < depth);
+    F::Step({values}, weights, sums);
+    values = Reloaded(values + F::kStep), weights = Reloaded(weights + F::kStep * F::kColumns);
+  } while (values < end);
   UNROLL
   for (size_t r = 0; r < R; ++r) {
     UNROLL
@@ -151,11 +161,9 @@ HWY_NOINLINE void MultiplyBlock(const typename F::Row* rows, size_t count, const
       F::Tile(rows + r, HWY_MIN(F::kRows, count - r), block, depth, target, prefetcher);
     }
   } else {
-    for (; count > F::kTallestTile; count -= F::kRows, rows += F::kRows, target.Advance(F::kRows)) {
-      RegisterTile<F, F::kRows>(rows, block, depth, target, prefetcher);
-    }
-    WithCount<F::kTallestTile>(count, [&](auto n) __attribute__((always_inline)) {
-      RegisterTile<F, n.value>(rows, block, depth, target, prefetcher);
+    ForEachTile<F::kRows>(count, [&](auto height) __attribute__((always_inline)) {
+      RegisterTile<F, height.value>(rows, block, depth, target, prefetcher);
+      rows += height.value, target.Advance(height.value);
     });
   }
 }
@@ -174,7 +182,7 @@ void Multiply(const Product& p) {
   for (size_t channel = 0; channel < p.depth; channel += kBlock) {
     const auto* rows = As<typename F::Row>(p.input.At(channel / kBlock, p.first_row));
     const size_t depth = BlockSize(p.depth, channel), steps = DivideUp(p.rows, F::kRows) * (depth / F::kStep);
-    const size_t stride = HWY_MIN(64 * Prefetcher<F>::kLines, DivideUp(F::Packed::Bytes(depth), steps));
+    const size_t stride = HWY_MIN(kLineBytes * Prefetcher<F>::kLines, DivideUp(F::Packed::Bytes(depth), steps));
     for (size_t column = 0; column < p.columns; column += F::kColumns) {
       // After the last block comes, most likely, the same thread's product with the columns to the right.
       const std::byte* next = column + F::kColumns < p.columns ? weights(channel, column + F::kColumns)
@@ -232,10 +240,10 @@ HWY_INLINE void OuterProduct(Sum (&sums)[R][V], const Row& row, const Weight& we
 }
 
 // The same for formats whose lanes each hold a group of channels.
-template <size_t R, size_t V, class Sum, class Row, class Weight, class Dot>
-HWY_INLINE void GroupProduct(Sum (&sums)[R][V], const Row* rows, size_t k, const Weight* weights, const Dot& dot) {
+template <size_t R, size_t V, class Sum, class Value, class Weight, class Dot>
+HWY_INLINE void GroupProduct(Sum (&sums)[R][V], TileRows<Value> rows, const Weight* weights, const Dot& dot) {
   OuterProduct(
-      sums, [&](size_t r) { return SplatWord(reinterpret_cast<const std::byte*>(rows[r].values + k)); },
+      sums, [&](size_t r) { return SplatWord(rows[r]); },
       [&](size_t v) { return hn::LoadU(di, reinterpret_cast<const int32_t*>(weights) + v * kLanes); },
       [&](Ints x, Ints w, Sum sum) { return Pinned(dot(x, w, sum)); });
 }

@@ -34,11 +34,15 @@ struct Count {
   static constexpr size_t value = N;
 };
 
-// Calls `function` with `count`, from 1 to kMost, as a compile-time constant.
+// Covers `rows` with tiles of up to kMost, and calls `function` with the height of each as a compile-time constant.
+// Heights differ by at most one, because a very low tile is bound by latency.
 template <size_t kMost, class Function>
-HWY_INLINE void WithCount(size_t count, const Function& function) {
-  if (count == kMost) return function(Count<kMost>());
-  if constexpr (kMost > 1) WithCount<kMost - 1>(count, function);
+HWY_INLINE void ForEachTile(size_t rows, const Function& function, size_t tiles = 0) {
+  if (!tiles) tiles = DivideUp(rows, kMost);
+  for (; rows > tiles * (kMost - 1); rows -= kMost, --tiles) function(Count<kMost>());
+  if constexpr (kMost > 1) {
+    if (rows) ForEachTile<kMost - 1>(rows, function, tiles);
+  }
 }
 
 // Holds a vector in a register at this point. GCC otherwise reloads operands at each use, or reorders an unrolled tile
@@ -93,7 +97,7 @@ HWY_INLINE Floats Load(const float* from) { return hn::LoadU(df, from); }
 HWY_INLINE void Store(Floats v, float* to) { hn::StoreU(v, df, to); }
 
 // Four bytes, whatever they hold, in every lane.
-HWY_INLINE Ints SplatWord(const std::byte* from) {
+HWY_INLINE Ints SplatWord(const void* from) {
   int32_t word;
   __builtin_memcpy(&word, from, sizeof word);
   return hn::Set(di, word);
