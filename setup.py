@@ -23,17 +23,20 @@ PROTOBUF = next(each for each in importlib.metadata.requires("grpcio-tools") or 
 
 
 class BuildOp(build_ext):
-    """Writes everything that is generated into the package: beside the sources, if the install is editable."""
+    """Writes everything that is generated into the package, and beside the sources too: Python started in the
+    checkout imports those in place of the installed package.
+    """
 
     def run(self) -> None:
-        package_root = ROOT if self.inplace or self.editable_mode else Path(self.build_lib).resolve()
-        package = package_root / "model_modifier"
-        package.mkdir(parents=True, exist_ok=True)
-        runpy.run_path(str(ROOT / "proto" / "compile_protos.py"))["compile_protos"](package_root)
-        for library in self.build_libraries():
-            # A new file, so that a running process keeps the library that it has mapped.
-            Path(shutil.copy(library, package / f"{library.name}.partial")).replace(package / library.name)
-        (package / "tensorflow_version.txt").write_text(TENSORFLOW)
+        libraries = self.build_libraries()
+        for root in [ROOT] if self.inplace or self.editable_mode else [ROOT, Path(self.build_lib).resolve()]:
+            package = root / "model_modifier"
+            package.mkdir(parents=True, exist_ok=True)
+            runpy.run_path(str(ROOT / "proto" / "compile_protos.py"))["compile_protos"](root)
+            for library in libraries:
+                # A new file, so that a running process keeps the library that it has mapped.
+                Path(shutil.copy(library, package / f"{library.name}.partial")).replace(package / library.name)
+            (package / "tensorflow_version.txt").write_text(TENSORFLOW)
 
     def build_libraries(self) -> list[Path]:
         tensorflow = importlib.util.find_spec("tensorflow")
@@ -47,7 +50,8 @@ class BuildOp(build_ext):
         }
         command = Path(cmake.CMAKE_BIN_DIR) / "cmake"
         options = [f"-D{name}={value}" for name, value in settings.items()] + os.environ.get("CMAKE_ARGS", "").split()
-        subprocess.run([command, "-S", ROOT, "-B", folder, "-G", "Ninja", *options], check=True)
+        # pip builds in a new environment each time, so the headers that an earlier build found are gone.
+        subprocess.run([command, "-S", ROOT, "-B", folder, "-G", "Ninja", "-UHIGHWAY_*", *options], check=True)
         subprocess.run([command, "--build", folder, "--target", "_native"], check=True)
         return sorted(folder.glob("*.so"))
 
@@ -55,5 +59,6 @@ class BuildOp(build_ext):
 setup(
     ext_modules=[Extension("model_modifier._native", sources=[])],
     cmdclass={"build_ext": BuildOp},
-    install_requires=[f"tensorflow=={TENSORFLOW}.*", PROTOBUF, "numpy", "tokenizers", "tqdm"],
+    # tokenizers 1 has another API, and the `transformers` that can export to TensorFlow needs the old one.
+    install_requires=[f"tensorflow=={TENSORFLOW}.*", PROTOBUF, "numpy", "tokenizers>=0.21,<1", "tqdm"],
 )
