@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from model_modifier.bert.check import trial_of
 from model_modifier.bert.layers import Layer
@@ -61,7 +62,11 @@ class Fusion:
         if not self._fused:
             return []
         substitute(self._body, self._replacements | dict(self._shape_readers()))
-        rows = trim_rows(self._body, [each.op for each in self._fused])
+        ops = [each.op for each in self._fused]
+        rows = trim_rows(self._body, ops)
+        if not self._body.is_session:
+            # A caller's next write of a variable waits for a function's effects, and not for its results.
+            self._body.effects += (op for op in ops if DT_RESOURCE in op.attr("weight_types").list.type)
         return list(map(_described, self._fused, rows))
 
     def _in_place_of(self, result: Tensor, op: Node, run: Sequence[Layer]) -> Tensor:

@@ -130,11 +130,8 @@ def join_runs(form: NormalForm, layers: Sequence[Layer]) -> list[list[Layer]]:
 
 
 def _continues(previous: Layer, layer: Layer) -> bool:
-    return (previous.occurrence.slots, previous.masks, previous.target) == (
-        layer.input.slots,
-        layer.masks,
-        layer.target,
-    )
+    has_same_layout = previous.occurrence.slots == layer.input.slots
+    return has_same_layout and previous.masks == layer.masks and previous.target == layer.target
 
 
 def _is_read(form: NormalForm, holders: list[Tensor], layer: Layer) -> bool:

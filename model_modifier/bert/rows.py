@@ -4,15 +4,20 @@ The proof works on the normal form of the graph that follows the op. There a sli
 every row-wise step, up to the op's output, and a product with a mask hides the rows where the mask is zero.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
-from model_modifier.bert.signs import stays_finite
+from model_modifier.bert.signs import divisors, stays_finite
+from model_modifier.graph.algebra import weighted
 from model_modifier.graph.body import SHAPE_READERS, Node, Tensor
 from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.terms import LEAF, PRODUCT, Axis, Ref, Term, operands
 from model_modifier.match.outcomes import Captured
+
+RowAxes = tuple[Axis | None, ...]
+"""A term's batch axis, or None if the batch is 1, and its position axis."""
 
 
 class RowMask(NamedTuple):
@@ -36,53 +41,58 @@ class _Use:
     """How a term depends on the op's output."""
 
     rows: Rows | None
-    """With these computed, the term is right. None if nothing less than all rows will do."""
-    own_row: tuple[Axis | None, ...] | None = None
-    """The term's batch and position axes, if each of its elements needs the row at its own position too."""
+    """Those that it needs, apart from `own_row`. None if nothing less than all rows will do."""
+    own_row: RowAxes | None = None
+    """Set if each of its elements needs the row at its own position too."""
     is_finite: bool = True
     """Whether it is sure to be finite where that row is zero."""
 
     @property
-    def is_exact(self) -> bool:
-        return self.rows is not None and self.own_row is None
+    def sufficient(self) -> Rows | None:
+        """The rows with which all of the term's elements are right."""
+        return None if self.own_row else self.rows
 
 
 _EVERY_ROW = _Use(None)
 _MOST_MASKS = 8
+_MOST_FACTORS = 100
 
 
 class RowProof:
     """`form` must have, as outputs or as nodes, everything that may read the op.
 
-    `too_late` are the nodes that cannot be inputs of the op.
+    `can_feed` tells whether a node's result may become an input of the op.
     """
 
-    def __init__(self, form: NormalForm, op: Node, too_late: set[Node]) -> None:
+    def __init__(self, form: NormalForm, op: Node, can_feed: Callable[[Node], bool]) -> None:
         self._form = form
         self._op = op
-        self._too_late = too_late
+        self._can_feed = can_feed
         self._uses: dict[Term, _Use] = {}
-        for term in list(form.algebra):
+        for term in form.algebra:
             if term.op == LEAF and term.view.tensor.node is op:
                 self._uses[term] = self._leaf(term)
             elif any(operand.term in self._uses for operand in term.operands):
                 self._uses[term] = self._combined(term)
-
-    def rows(self) -> Rows | None:
+        self.rows = self._rows_read()
         """None if all of them may be read."""
+
+    def is_changed(self, tensor: Tensor) -> bool:
+        """Whether a tensor may differ from the original once only `rows` are computed."""
+        use = self._use(tensor)
+        if self.rows is None or use is None:
+            return False
+        return use.sufficient is None or self.rows | use.sufficient != self.rows
+
+    def _rows_read(self) -> Rows | None:
         form, rows = self._form, Rows()
         readers = (node for node in form.nodes if node in form.opaque and node.op not in SHAPE_READERS)
         for tensor in (*sorted(form.outputs, key=repr), *(each for node in readers for each in node.inputs)):
             if use := self._use(tensor):
-                if use.rows is None or not use.is_exact:
+                if use.sufficient is None:
                     return None
-                rows |= use.rows
+                rows |= use.sufficient
         return rows if rows != Rows() and len(rows.masks) <= _MOST_MASKS else None
-
-    def is_changed(self, tensor: Tensor) -> bool:
-        """Whether a tensor may differ from the original once only `rows()` are computed."""
-        use = self._use(tensor)
-        return use is not None and not use.is_exact
 
     def _use(self, tensor: Tensor) -> _Use | None:
         if not self._form.has_value(tensor):
@@ -116,37 +126,36 @@ class RowProof:
         if others or is_reduced or len(rows.masks) > _MOST_MASKS:
             return _EVERY_ROW
         is_finite = all(each.is_finite for each in partial.values()) and stays_finite(term, partial)
-        use = _Use(rows, own_row, is_finite)
-        mask = next(self._masks(term, use, partial), None)
-        return replace(use, rows=rows | Rows(masks=(mask,)), own_row=None) if mask else use
+        if mask := next(self._masks(term, own_row, list(partial), is_finite), None):
+            return _Use(rows | Rows(masks=(mask,)))
+        # A later step can make x / 0 finite again, as tanh does, but not 0 / 0.
+        return _Use(rows, own_row, is_finite and stays_finite(term, divisors(term)))
 
-    def _masks(self, term: Term, use: _Use, partial: Mapping[int, _Use]) -> Iterator[RowMask]:
-        """Masks such that the term is the same, wherever they are zero, whatever the row holds."""
-        assert use.own_row is not None
-        is_negated = term.op == "where" and list(partial) == [2]
-        if term.op == "where" and list(partial) in ([1], [2]):
-            candidates = [term.operands[0]]
-        elif term.op == PRODUCT and use.is_finite:
-            candidates = _zeros_of(Ref(term, tuple(range(len(term.sizes)))))
+    def _masks(self, term: Term, own_row: RowAxes, partial: list[int], is_finite: bool) -> Iterator[RowMask]:
+        """Masks such that the term is the same, wherever they are zero, whatever its `partial` operands hold."""
+        if term.op == "where" and partial in ([1], [2]):
+            candidates, is_negated = [term.operands[0]], partial == [2]
+        elif term.op == PRODUCT and is_finite:
+            candidates, is_negated = list(islice(_zeros_of(term), _MOST_FACTORS)), False
         else:
             return
+        _, position = own_row
         for candidate, axes in candidates:
             home = self._form.home(candidate)
-            is_ready = home is not None and not home.is_slice and home.tensor.node not in self._too_late
-            if is_ready and use.own_row[1] in axes and all(axis in use.own_row for axis in axes):
-                yield RowMask(Captured(candidate, tuple(map(use.own_row.index, axes))), is_negated)
+            is_over_rows = position in axes and all(axis in own_row for axis in axes)
+            if is_over_rows and home is not None and not home.is_slice and self._can_feed(home.tensor.node):
+                yield RowMask(Captured(candidate, tuple(map(own_row.index, axes))), is_negated)
 
 
-def _zeros_of(ref: Ref) -> list[Ref]:
-    """Terms that make `ref` zero wherever they are, outermost first."""
-    found = [ref]
-    for each in found:
-        if len(found) > 100:
-            break
-        if each.term.op == "cast":
-            found += operands(each)
-        elif each.term.op == PRODUCT:
-            found += (
-                factor for factor, exponent in zip(operands(each), each.term.weights, strict=True) if exponent > 0
-            )
-    return found[1:]
+def _zeros_of(term: Term) -> Iterator[Ref]:
+    """Terms that make `term` zero wherever they are, outermost first."""
+    queue = [Ref(term, tuple(range(len(term.sizes))))]
+    for ref in queue:
+        if ref.term.op == "cast":
+            inner = operands(ref)
+        elif ref.term.op == PRODUCT:
+            inner = [factor for factor, exponent in weighted(ref) if exponent > 0]
+        else:
+            continue
+        yield from inner
+        queue += inner

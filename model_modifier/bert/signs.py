@@ -1,5 +1,6 @@
 """Whether arithmetic stays finite on a row of zeros. If it does not, a mask cannot hide that row: 0 · NaN is NaN."""
 
+import math
 from collections.abc import Iterable
 
 from model_modifier.graph.terms import CONSTANT, PRODUCT, REDUCTIONS, SUM, Term
@@ -16,6 +17,11 @@ def stays_finite(term: Term, positions: Iterable[int]) -> bool:
     return all(_has_power(term.operands[at].term, term.weights[at]) for at in positions)
 
 
+def divisors(term: Term) -> list[int]:
+    """The positions of the operands that a term divides by."""
+    return [at for at, exponent in enumerate(term.weights) if term.op == PRODUCT and exponent < 0]
+
+
 def _has_power(base: Term, exponent: float) -> bool:
     if exponent > 0:
         return exponent <= 4 and (float(exponent).is_integer() or _floor(base) >= 0)
@@ -29,17 +35,17 @@ def _floor(term: Term, depth: int = _DEPTH) -> float:
     if term.op in ("abs", "relu", "sigmoid"):
         return 0.0
     if not depth or term.op not in (SUM, PRODUCT, "sum", "maximum"):
-        return -float("inf")
+        return -math.inf
     floors = [_floor(operand.term, depth - 1) for operand in term.operands]
     if term.op == "maximum":
         return max(floors)
     if term.op == PRODUCT:
         pairs = list(zip(floors, term.weights, strict=True))
         if not term.number > 0 or any(floor < 0 and exponent % 2 for floor, exponent in pairs):
-            return -float("inf")
+            return -math.inf
         (floor, exponent), *others = pairs
         return term.number * floor**exponent if floor > 0 and 0 < exponent <= 1 and not others else 0.0
     weights = term.weights or (1.0,)
     if min(floors) < 0 or min(weights) <= 0:
-        return -float("inf")
+        return -math.inf
     return sum(floor * weight for floor, weight in zip(floors, weights, strict=True)) if term.op == SUM else 0.0

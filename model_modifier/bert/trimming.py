@@ -1,10 +1,10 @@
 """Tells each new BertOp which rows to compute."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from model_modifier.bert.node import emit_mask
 from model_modifier.bert.rows import RowProof, Rows
-from model_modifier.graph.body import Body, Node, Tensor, in_order
+from model_modifier.graph.body import Body, Node, Tensor, in_order, reachable
 from model_modifier.graph.edit import anchors, remove
 from model_modifier.graph.emit import Emitter
 from model_modifier.graph.normal_form import NormalForm
@@ -13,16 +13,12 @@ from model_modifier.model.edges import unused_name
 
 def trim_rows(body: Body, ops: Sequence[Node]) -> list[Rows | None]:
     """Returns the rows that each op computes from now on, or None for all of them."""
-    form = NormalForm(body.behind(anchors(body)), _fetched(body))
-    emitter = Emitter(body, form, scope="fused/rows")
-    too_late = set(ops)
-    for node in form.nodes:
-        if not too_late.isdisjoint(node.predecessors()):
-            too_late.add(node)
-    proofs = [RowProof(form, op, too_late) for op in ops]
-    rows = [proof.rows() for proof in proofs]
+    form = NormalForm(body.behind(anchors(body)), _fetched(body), trusted=reachable(ops, Node.predecessors))
+    emitter, too_late = Emitter(body, form, scope="fused/rows"), body.after(ops)
+    proofs = [RowProof(form, op, _feeders(body, op, too_late)) for op in ops]
+    rows = [proof.rows for proof in proofs]
     if body.is_session and any(rows):
-        _hide_changed(body, form, [proof for proof, each in zip(proofs, rows, strict=True) if each])
+        _hide_changed(body, form, proofs)
     for op, each in zip(ops, rows, strict=True):
         if each:
             start = 1 + op.attr("num_masks").i
@@ -33,12 +29,25 @@ def trim_rows(body: Body, ops: Sequence[Node]) -> list[Rows | None]:
     return rows
 
 
+def _feeders(body: Body, op: Node, too_late: set[Node]) -> Callable[[Node], bool]:
+    """Tells which nodes the op may wait for. A session must not need more placeholders for a fetch than it did."""
+    if not body.is_session:
+        return lambda node: node not in too_late
+    needed, fetches = reachable([op], Node.predecessors), body.after([op]).intersection(anchors(body))
+
+    def can_feed(node: Node) -> bool:
+        new = (each for each in reachable([node], Node.predecessors) if not each.is_pure and each not in needed)
+        return node not in too_late and all(fetches <= body.after([each]) for each in new)
+
+    return can_feed
+
+
 def _fetched(body: Body) -> list[Tensor]:
     """A node that must keep its name must keep all of its outputs too."""
     if not body.is_session:
         return list(body.outputs.values())
     named = [*body.pinned, *(tensor.node for tensor in body.outputs.values())]
-    return [*body.outputs.values(), *(Tensor(node, port) for node in named for port in range(len(node.ports())))]
+    return [*body.outputs.values(), *(tensor for node in named for tensor in node.outputs)]
 
 
 def _hide_changed(body: Body, form: NormalForm, proofs: Sequence[RowProof]) -> None:
@@ -49,7 +58,7 @@ def _hide_changed(body: Body, form: NormalForm, proofs: Sequence[RowProof]) -> N
 
     changed = {tensor.node for tensor, _ in form.computed() if is_changed(tensor)}
     named = {tensor.node for tensor in form.outputs}
-    changed |= {node for node in form.nodes if node.ports()[1:] and any(map(is_changed, node.inputs))} - named
+    changed |= {node for node in form.nodes if len(node.outputs) > 1 and any(map(is_changed, node.inputs))} - named
     taken = {node.name for node in body.nodes}
     remove(body, {node for node in body.nodes if node not in form.nodes and not changed.isdisjoint(node.producers())})
     for node in body.nodes:

@@ -1,5 +1,6 @@
 """The nodes of a function or a top-level graph, linked to each other so that they can be analysed and edited."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -8,15 +9,13 @@ from typing import NamedTuple
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.core.framework.tensor_pb2 import TensorProto
-from tensorflow.python.framework import op_def_registry
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import Variable
+from model_modifier.model.op_defs import attribute, defaults, input_dtypes, op_def, output_dtypes, output_names
 
 ARGUMENT = "_Arg"
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 SHAPE_READERS = frozenset({"Shape", "Size", "Rank", "OnesLike", "ZerosLike"})
 VARIABLE_READERS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"})
 _FED = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
@@ -48,14 +47,17 @@ class Node:
     def output(self) -> "Tensor":
         return Tensor(self, 0)
 
+    @property
+    def outputs(self) -> list["Tensor"]:
+        return [Tensor(self, port) for port in range(len(self.port_names()))]
+
     def attr(self, name: str) -> AttrValue:
-        """Exporters may strip the attributes that have their default values."""
-        return self.stored.attr[name] if name in self.stored.attr else _defaults(self.op).get(name, _UNSET)
+        return attribute(self.stored, name)
 
     def attributes(self) -> dict[str, AttrValue]:
         """All that affect what it computes."""
         stated = {name: value for name, value in self.stored.attr.items() if not name.startswith("_")}
-        return _defaults(self.op) | stated
+        return {**defaults(self.op), **stated}
 
     @property
     def is_pure(self) -> bool:
@@ -69,32 +71,15 @@ class Node:
     def producers(self) -> Iterator["Node"]:
         return (tensor.node for tensor in self.inputs)
 
-    def ports(self) -> list[tuple[str, int]]:
-        """For each output, its name in a function and its type."""
-        if self.op == ARGUMENT:
-            return [("", self.attr("T").type)]
-        definition = op_def(self.op)
-        if definition is None:
-            return [(port, types_pb2.DT_INVALID) for port in self.foreign_ports or ()]
-        return [
-            (f"{argument.name}:{index}", dtype)
-            for argument in definition.output_arg
-            for index, dtype in enumerate(self._dtypes(argument))
-        ]
+    def port_names(self) -> list[str]:
+        """How a function refers to each output."""
+        return self.foreign_ports or output_names(self.stored)
 
     def type_foreign_inputs(self) -> None:
-        definition = op_def(self.op)
-        if definition and any(op_def(each.node.op) is None for each in self.inputs):
-            dtypes = (dtype for argument in definition.input_arg for dtype in self._dtypes(argument))
-            for (producer, port), dtype in zip(self.inputs, dtypes, strict=False):
+        if any(op_def(producer.op) is None for producer in self.producers()):
+            for (producer, port), dtype in zip(self.inputs, input_dtypes(self.stored), strict=False):
                 if op_def(producer.op) is None:
                     producer.foreign_types[port] = dtype
-
-    def _dtypes(self, argument: OpDef.ArgDef) -> list[int]:
-        if argument.type_list_attr:
-            return list(self.attr(argument.type_list_attr).list.type)
-        count = self.attr(argument.number_attr).i if argument.number_attr else 1
-        return [argument.type or self.attr(argument.type_attr).type] * min(count, MAX_OUTPUTS)
 
 
 class Tensor(NamedTuple):
@@ -105,8 +90,8 @@ class Tensor(NamedTuple):
     def dtype(self) -> int:
         if self.port in self.node.foreign_types:
             return self.node.foreign_types[self.port]
-        ports = self.node.ports()
-        return ports[self.port][1] if self.port < len(ports) else types_pb2.DT_INVALID
+        dtypes = output_dtypes(self.node.stored)
+        return dtypes[self.port] if self.port < len(dtypes) else types_pb2.DT_INVALID
 
 
 @dataclass(eq=False)
@@ -136,20 +121,13 @@ class Body:
         needed = reachable(ends, Node.predecessors)
         return [node for node in self.nodes if node in needed]
 
-
-MAX_OUTPUTS = 100_000
-_UNSET = AttrValue()
-
-
-def op_def(op: str) -> OpDef | None:
-    return op_def_registry.get(op)
-
-
-@cache
-def _defaults(op: str) -> dict[str, AttrValue]:
-    definition = op_def(op)
-    attrs = definition.attr if definition else ()
-    return {attr.name: attr.default_value for attr in attrs if attr.HasField("default_value")}
+    def after(self, starts: Iterable[Node]) -> set[Node]:
+        """`starts`, and all that wait for them."""
+        waiting: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for predecessor in node.predecessors():
+                waiting[predecessor].append(node)
+        return set(reachable(starts, waiting.__getitem__))
 
 
 @cache
@@ -185,7 +163,7 @@ def in_order(nodes: Iterable[Node]) -> list[Node]:
         while path:
             node, predecessors = path[-1]
             for predecessor in predecessors:
-                if predecessor.op == "NextIteration" and node.op in ("Merge", "RefMerge"):
+                if predecessor.op in ("NextIteration", "RefNextIteration") and node.op in ("Merge", "RefMerge"):
                     continue
                 if predecessor not in is_placed:
                     is_placed[predecessor] = False

@@ -30,15 +30,18 @@ _FIELDS = {tf.int32.as_datatype_enum: "int_val", tf.int64.as_datatype_enum: "int
 _NUMERIC = {dtype.as_datatype_enum for dtype in (tf.int32, tf.int64, tf.bool, tf.float32, tf.float64, tf.float16)}
 
 
+def element_count(constant: TensorProto) -> int:
+    return math.prod(dim.size for dim in constant.tensor_shape.dim)
+
+
 def small_constant(constant: TensorProto) -> Small:
-    shape = [dim.size for dim in constant.tensor_shape.dim]
-    if constant.dtype not in _FIELDS and (shape or constant.dtype not in _NUMERIC):
-        raise UnsupportedError
-    if len(shape) > 1 or math.prod(shape) > MAX_LENGTH:
+    """A scalar number, or a short vector of integers."""
+    rank, count = len(constant.tensor_shape.dim), element_count(constant)
+    if constant.dtype not in (_FIELDS if rank else _NUMERIC) or rank > 1 or count > MAX_LENGTH:
         raise UnsupportedError
     listed = getattr(constant, _FIELDS[constant.dtype]) if constant.dtype in _FIELDS else ()
-    values = list(listed) if len(listed) == math.prod(shape) else np.ravel(tf.make_ndarray(constant)).tolist()
-    return tuple(values) if shape else values[0]
+    values = list(listed) if len(listed) == count else np.ravel(tf.make_ndarray(constant)).tolist()
+    return tuple(values) if rank else values[0]
 
 
 def uniform_value(constant: TensorProto) -> float | None:
@@ -64,7 +67,7 @@ def evaluate(node: Node, inputs: Sequence[Small]) -> list[Small]:
     return _RULES[node.op](node, *inputs)
 
 
-def is_evaluated(op: str) -> bool:
+def can_evaluate(op: str) -> bool:
     return op in _ARITHMETIC or op in _RULES
 
 

@@ -73,8 +73,5 @@ def _is_variable(tensor: Tensor) -> bool:
 
 def remove(body: Body, nodes: set[Node]) -> None:
     """Removes `nodes` and their descendants, so that fetching one by its name fails rather than misleads."""
-    removed = set(nodes)
-    for node in body.nodes:
-        if not removed.isdisjoint(node.predecessors()):
-            removed.add(node)
+    removed = body.after(nodes)
     body.nodes = [node for node in body.nodes if node not in removed]

@@ -110,8 +110,8 @@ class Emitter:
 
     def _reshaped(self, tensor: Tensor, sizes: Shape, near: Tensor) -> Tensor:
         """One size is left to TensorFlow: if possible the first, as a batch that seems fixed may only be broadcast."""
-        unknown = [dim for dim, size in enumerate(sizes) if not isinstance(size, int)]
-        lengths = self._lengths_near(near) if any(unknown) else {}
+        unknown = [dim for dim, size in enumerate(sizes) if dim and not isinstance(size, int)]
+        lengths = self._lengths_near(near) if unknown else {}
         for dim in (0, *unknown):
             with suppress(UnsupportedError):
                 return self.op("Reshape", tensor, self.shape((*sizes[:dim], -1, *sizes[dim + 1 :]), lengths))

@@ -7,9 +7,10 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.errors import RefusalError
-from model_modifier.graph.body import ARGUMENT, CALLS, VARIABLE_READERS, Body, Node, Tensor, in_order, op_def
-from model_modifier.model import EntryPoint, Graph
-from model_modifier.model.edges import ancestors, node_of, port_of, unused_name
+from model_modifier.graph.body import ARGUMENT, VARIABLE_READERS, Body, Node, Tensor, in_order
+from model_modifier.model import EntryPoint, Graph, calls
+from model_modifier.model.edges import ancestors, is_control, node_of, port_of, unused_name
+from model_modifier.model.op_defs import op_def
 
 MAX_NODES = 2_000_000
 """In a graph with its library, and in one function once its calls are inlined. BERT-large has about 6,000."""
@@ -30,9 +31,7 @@ class Library:
         _limit_size(len(graph.graph_def.node) + sum(len(each.node_def) for each in self.functions.values()))
 
     def callee(self, node: NodeDef) -> FunctionDef | None:
-        if node.op in CALLS and "f" in node.attr:
-            return self.functions.get(node.attr["f"].func.name)
-        return self.functions.get(node.op)
+        return self.functions.get(calls.callee(node))
 
     def inlinable_callee(self, node: NodeDef) -> FunctionDef | None:
         function = self.callee(node)
@@ -96,8 +95,8 @@ def read_top_level(library: Library, graph: Graph, entries: Sequence[EntryPoint]
         for fed in (tensor(name).node for name in entry.inputs.values()):
             fed.is_fed, fed.constant = True, None
     for name, node in nodes.items():
-        node.inputs = [tensor(each) for each in node.stored.input if each[:1] != "^"]
-        node.controls = [tensor(each).node for each in node.stored.input if each[:1] == "^"]
+        node.inputs = [tensor(each) for each in node.stored.input if not is_control(each)]
+        node.controls = [tensor(each).node for each in node.stored.input if is_control(each)]
         callee = library.inlinable_callee(node.stored)
         # Only an op's definition tells which numbered output a function's reference to it means.
         if callee and name in needed and not node.is_fed and callee.signature.output_arg and reader.knows(callee):
@@ -184,8 +183,8 @@ class _Reader:
         effects = [_named(nodes, name) for _, name in sorted(function.control_ret.items())]
         for node in self._sorted(nodes, function):
             references = node.stored.input
-            node.inputs = [tensor(each) for each in references if each[:1] != "^"]
-            node.controls = [nodes[each[1:]] for each in references if each[:1] == "^"]
+            node.inputs = [tensor(each) for each in references if not is_control(each)]
+            node.controls = [nodes[node_of(each)] for each in references if is_control(each)]
             if call:
                 self._adopt(node, call)
             if callee := self._library.inlinable_callee(node.stored):
@@ -222,8 +221,9 @@ class _Reader:
     def _result_names(self, call: Node) -> list[str]:
         callee = self._library.callee(call.stored)
         assert callee is not None
-        declared = enumerate(callee.signature.output_arg)
-        return [f"output:{index}" if call.stored.op in CALLS else f"{each.name}:0" for index, each in declared]
+        if call.stored.op == callee.signature.name:
+            return [f"{each.name}:0" for each in callee.signature.output_arg]
+        return [f"output:{index}" for index in range(len(callee.signature.output_arg))]
 
     def _claim(self, name: str) -> str:
         name = unused_name(name, self._taken)
@@ -242,7 +242,7 @@ def _port_number(node: Node, port: str) -> int:
         node.foreign_ports = list(dict.fromkeys([*(node.foreign_ports or ()), port]))
     elif len(definition.output_arg) == 1 and port.endswith(":0"):
         return 0
-    return _position([name for name, _ in node.ports()], port, node)
+    return _position(node.port_names(), port, node)
 
 
 def _position(ports: list[str], port: str, node: Node) -> int:

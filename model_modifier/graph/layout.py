@@ -27,6 +27,11 @@ class Value(NamedTuple):
         return tuple(map(product, self.dims))
 
     @property
+    def content(self) -> Hashable:
+        """Equal for values that have the same elements in the same places."""
+        return self.term, self.places, self.dims
+
+    @property
     def repeats(self) -> bool:
         return len(self.places) != sum(map(len, self.dims))
 

@@ -11,7 +11,7 @@ from model_modifier.graph.layout import Layouts, Value, axes_of, regrouped, simp
 from model_modifier.graph.movement import MOVES, SIMPLE_MOVES, Movement
 from model_modifier.graph.shapes import Shapes
 from model_modifier.graph.sizes import known, product
-from model_modifier.graph.terms import CONSTANT, LEAF, share_a_leaf
+from model_modifier.graph.terms import CONSTANT, LEAF, leaves_with
 from model_modifier.graph.unsupported import UnsupportedError
 
 
@@ -120,7 +120,17 @@ def _merges_input(before: Value, value: Value) -> bool:
     if not len(value.dims) == 3 < len(before.dims):
         return False
     ref = value.ref(range(3))
-    merged = {dim: axes_of(value, dim) for dim in range(3) if len(value.dims[dim]) > 1}
-    return any(
-        {*axes} <= {*ref.axes} and share_a_leaf(ref, axes, through_reductions=dim < 2) for dim, axes in merged.items()
+    batch, length, width = (axes_of(value, dim) for dim in range(3))
+
+    def is_of_one_input(axes: list, through_reductions: bool = True) -> bool:
+        return len(axes) > 1 and any(leaves_with(ref, axes, through_reductions=through_reductions))
+
+    def has_heads(axes: list) -> bool:
+        """A mask may have both the batch and the heads, but a kernel has the heads alone."""
+        return any(axes[0] not in leaf.axes for leaf in leaves_with(ref, axes[1:], through_reductions=True))
+
+    return (
+        (is_of_one_input(batch) and not has_heads(batch))
+        or is_of_one_input(length)
+        or is_of_one_input(width, through_reductions=False)
     )

@@ -70,11 +70,8 @@ class Movement:
         return self._sliced(value, [*[WHOLE] * dim, position])
 
     def _split_input(self, node: Node) -> tuple[Value, int]:
-        """The value that is split, and along which dimension."""
-        value = self._value(node.inputs[node.op == "Split"])
-        if node.op == "Unpack":
-            return value, range(len(value.dims))[node.attr("axis").i]
-        return value, self._shapes.axes(node.inputs[0 if node.op == "Split" else 2], len(value.dims))[0]
+        tensor, dim = self._shapes.split_input(node)
+        return self._value(tensor), dim
 
     def _piece(self, piece: Tensor) -> Value:
         value, dim = self._split_input(piece.node)
@@ -82,7 +79,7 @@ class Movement:
             return self._layouts.slice(value, dim, piece.port, 1)
         length = self._shapes.shape(piece)[dim]
         if piece.node.op == "SplitV":
-            start = sum(known(self._shapes.shape(Tensor(piece.node, port))[dim]) for port in range(piece.port))
+            start = sum(known(self._shapes.shape(each)[dim]) for each in piece.node.outputs[: piece.port])
             return self._layouts.slice(value, dim, start, length)
         return self._layouts.slice(self._stacked(piece.node), dim, piece.port, 1)
 
@@ -91,12 +88,12 @@ class Movement:
         value, dim = self._split_input(split)
         shape = value.shape
         length = self._shapes.shape(split.output)[dim] if split.op == "Split" else 1
-        return self._layouts.reshape(value, (*shape[:dim], len(split.ports()), length, *shape[dim + 1 :]))
+        return self._layouts.reshape(value, (*shape[:dim], len(split.outputs), length, *shape[dim + 1 :]))
 
     def _joined(self, node: Node) -> Value:
         pieces = node.inputs[:-1] if node.op == "ConcatV2" else node.inputs
         value = self._value(pieces[0])
-        if all(self._value(each)[:3] == value[:3] for each in pieces):
+        if all(self._value(each).content == value.content for each in pieces):
             groups, outer = _groups(value), [len(pieces)]
         else:
             value, groups, outer = self._unsplit(pieces)
@@ -112,7 +109,7 @@ class Movement:
         Joining all of the pieces along another dimension is a common way to move heads into the batch.
         """
         split = pieces[0].node
-        if split.op not in ("Split", "Unpack") or pieces != [Tensor(split, port) for port in range(len(split.ports()))]:
+        if split.op not in ("Split", "Unpack") or pieces != split.outputs:
             raise UnsupportedError
         value, dim = self._stacked(split), self._split_input(split)[1]
         groups = _groups(value)

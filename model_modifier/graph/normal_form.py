@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,19 +12,18 @@ from model_modifier.errors import RefusalError
 from model_modifier.graph import ops
 from model_modifier.graph.algebra import Algebra
 from model_modifier.graph.body import SHAPE_READERS, VARIABLE_READERS, Node, Tensor
-from model_modifier.graph.constants import vector
+from model_modifier.graph.constants import element_count, vector
 from model_modifier.graph.layout import Value
 from model_modifier.graph.lowering import Lowering
 from model_modifier.graph.movement import MOVES
-from model_modifier.graph.shapes import INAPPLICABLE, Shapes
-from model_modifier.graph.sizes import parts, product
+from model_modifier.graph.shape_rules import infer_shapes
 from model_modifier.graph.terms import CONSTANT, LEAF, Term, View
-from model_modifier.graph.unsupported import UnsupportedError
+from model_modifier.graph.unsupported import INAPPLICABLE, UnsupportedError
 from model_modifier.graph.variables import may_write_variables
 
 _TERMS_FOR_EACH_NODE = 50
-_LITERAL_BYTES = 1024
-_COMPARED_BYTES = 1 << 21
+_LITERAL_ELEMENTS = 256
+_COMPARED_ELEMENTS = 1 << 19
 """Constants up to this size are told apart by their contents, so that each layer's copy of a mask is one value."""
 
 
@@ -32,6 +31,7 @@ class NormalForm:
     """The values of the tensors of `nodes`, which are in order and include all of their ancestors.
 
     A literal form keeps the graph's own grouping of sums, products and axes. Any subgraph can be written down from it.
+    `Shapes` explains `assumed_rank` and `trusted`.
     """
 
     def __init__(
@@ -41,10 +41,11 @@ class NormalForm:
         *,
         is_literal: bool = False,
         assumed_rank: int | None = None,
+        trusted: Container[Node] | None = None,
     ) -> None:
         self.nodes = dict.fromkeys(nodes).keys()
         self.outputs = set(outputs)
-        self.shapes = Shapes(nodes, assumed_rank)
+        self.shapes = infer_shapes(nodes, assumed_rank, trusted)
         self.algebra = Algebra()
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)
         """The nodes that read more of a tensor than its shape."""
@@ -98,9 +99,8 @@ class NormalForm:
             small = self.shapes.value(tensor)
             if all(isinstance(each, int | float) for each in vector(small)):
                 return list(small) if isinstance(small, tuple) else small
-        elif constant is not None and constant.dtype in (tf.int32, tf.int64) and constant.ByteSize() < _LITERAL_BYTES:
-            shape = self.shapes.shape(tensor)
-            return tf.make_ndarray(constant).tolist() if parts(product(shape))[0] < _LITERAL_BYTES else None
+        elif constant is not None and constant.dtype in (tf.int32, tf.int64):
+            return tf.make_ndarray(constant).tolist() if 0 <= element_count(constant) <= _LITERAL_ELEMENTS else None
         return None
 
     def _lower_all(self) -> None:
@@ -119,6 +119,7 @@ class NormalForm:
                 raise RefusalError(
                     f"The graph cuts its axes in too many ways to analyse, at {node}. Export less of it."
                 )
+        self.algebra.origin = None
 
     def _lower(self, node: Node, results: list[Tensor]) -> None:
         if results and all(map(self.shapes.has_value, results)):
@@ -159,13 +160,13 @@ class NormalForm:
     def _kind(self, node: Node) -> Hashable:
         """Equal for nodes that are sure to give the same results."""
         if node.constant is not None:
-            is_small = node.constant.ByteSize() <= _COMPARED_BYTES
+            is_small = element_count(node.constant) <= _COMPARED_ELEMENTS
             return hashlib.sha256(node.constant.SerializeToString()).digest() if is_small else node
         is_steady_read = node.op in VARIABLE_READERS and not self.writes_variables and not node.is_fed
         if not node.is_pure and not is_steady_read:
             return node
         attributes = sorted((name, value.SerializeToString()) for name, value in node.attributes().items())
-        inputs = [self.value(tensor)[:3] if self.has_value(tensor) else tensor for tensor in node.inputs]
+        inputs = [self.value(tensor).content if self.has_value(tensor) else tensor for tensor in node.inputs]
         return node.op, tuple(attributes), tuple(inputs)
 
 

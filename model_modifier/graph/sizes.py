@@ -7,6 +7,8 @@ from operator import mul
 
 from model_modifier.graph.unsupported import UnsupportedError
 
+_MAX_DEGREE = 8
+
 
 @dataclass(frozen=True, slots=True)
 class Unknown:
@@ -108,16 +110,16 @@ class Symbols:
                 free.append(symbol)
         return _size(factor, free)
 
-    def equate(self, first: Size, second: Size) -> None:
-        """Records that two sizes are equal, if that can be solved for one symbol."""
+    def solve(self, first: Size, second: Size) -> tuple[int, Size] | None:
+        """A symbol, and what it must be for two sizes to be equal."""
         (factor, symbols), (other_factor, other_symbols) = parts(self.resolve(first)), parts(self.resolve(second))
         left, right = _cancel(symbols, other_symbols)
         sides = [(left, factor, _size(other_factor, right)), (right, other_factor, _size(factor, left))]
         # The newer symbol gives way, so that chains of substitutions stay short.
         for lone, multiple, rest in sorted(sides, key=lambda side: side[0], reverse=True):
             if len(lone) == 1 and (solution := quotient(rest, multiple)) and len(parts(solution)[1]) <= _MAX_DEGREE:
-                self._equals[lone[0]] = solution
-                return
+                return lone[0], solution
+        return None
 
-
-_MAX_DEGREE = 8
+    def define(self, symbol: int, size: Size) -> None:
+        self._equals[symbol] = size

@@ -6,7 +6,8 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 
-from model_modifier.graph.body import Node, op_def
+from model_modifier.graph.body import Node
+from model_modifier.model.op_defs import op_def
 
 StatedShape = list[int | None] | None
 REJECTIONS = (ValueError, TypeError, tf.errors.OpError)

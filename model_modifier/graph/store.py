@@ -60,7 +60,7 @@ def in_graph(tensor: Tensor) -> str:
 
 def _in_function(tensor: Tensor) -> str:
     node = tensor.node
-    return node.name if node.op == ARGUMENT else f"{node.name}:{node.ports()[tensor.port][0]}"
+    return node.name if node.op == ARGUMENT else f"{node.name}:{node.port_names()[tensor.port]}"
 
 
 def _references(node: Node, spell: Callable[[Tensor], str]) -> list[str]:

@@ -71,19 +71,18 @@ def operands(ref: Ref, reduced: Sequence[Axis] = ()) -> list[Ref]:
     return [Ref(term, tuple([names[axis] for axis in axes])) for term, axes in ref.term.operands]
 
 
-def share_a_leaf(ref: Ref, axes: Collection[Axis], *, through_reductions: bool) -> bool:
-    """Whether some tensor that is taken as given has all of these axes."""
-    found = [ref]
+def leaves_with(ref: Ref, axes: Collection[Axis], *, through_reductions: bool) -> Iterator[Ref]:
+    """The tensors that are taken as given and have all of these axes of `ref`."""
+    found = [ref] if {*axes} <= {*ref.axes} else []
     seen = {ref}
     for each in found:
         if each.term.op == LEAF:
-            return True
-        if through_reductions or each.term.op not in REDUCTIONS:
+            yield each
+        elif through_reductions or each.term.op not in REDUCTIONS:
             reduced = [None] * len(each.term.reduced_sizes()) if each.term.op in REDUCTIONS else []
             new = [inner for inner in operands(each, reduced) if {*axes} <= {*inner.axes} and inner not in seen]
             seen.update(new)
             found += new
-    return False
 
 
 class Terms:
@@ -94,6 +93,7 @@ class Terms:
         self.homes: dict[Term, View] = {}
         """The first tensor of the graph that holds each term. A term made in passing has none."""
         self.origin: Node | None = None
+        """The node that is being lowered. Without one, a new term takes the origin of its last operand."""
 
     def __len__(self) -> int:
         return len(self._interned)
@@ -144,5 +144,6 @@ class Terms:
         key = (op, numbered, weights, number, detail, len(free))
         if key not in self._interned:
             own_sizes = tuple([sizes[axis] for axis in free])
-            self._interned[key] = Term(op, numbered, weights, number, detail, own_sizes, self.origin)
+            origin = self.origin or next((term.origin for term, _ in reversed(refs) if term.op != CONSTANT), None)
+            self._interned[key] = Term(op, numbered, weights, number, detail, own_sizes, origin)
         return Ref(self._interned[key], free)

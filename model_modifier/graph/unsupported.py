@@ -3,3 +3,7 @@
 
 class UnsupportedError(Exception):
     """Its message, if it has one, says why: "it computes in float16"."""
+
+
+INAPPLICABLE = (UnsupportedError, LookupError, TypeError, ValueError)
+"""What a rule raises for a node that it cannot describe, be it unusual or malformed."""

@@ -2,8 +2,9 @@
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
-from model_modifier.graph.body import VARIABLE_READERS, Node, Tensor, op_def
+from model_modifier.graph.body import VARIABLE_READERS, Node, Tensor
 from model_modifier.graph.ops import IDENTITIES
+from model_modifier.model.op_defs import op_def
 from model_modifier.model.saver import REFERENCE_OPS
 
 _HARMLESS = VARIABLE_READERS | {"Identity", "IdentityN", "VarIsInitializedOp"}

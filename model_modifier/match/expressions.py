@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from model_modifier.graph.algebra import MAX_OPERANDS
 from model_modifier.match.pattern_pb2 import Capture, Definition
-
-MOST_OPERANDS = 12
 
 Axes = tuple[str, ...]
 
@@ -156,6 +155,6 @@ def measure_all(expressions: list[Expression]) -> None:
         has_grown = False
         for each in expressions:
             addends, factors, takes_scale = each.measure()
-            measured = (min(addends, MOST_OPERANDS), min(factors, MOST_OPERANDS), takes_scale)
+            measured = (min(addends, MAX_OPERANDS), min(factors, MAX_OPERANDS), takes_scale)
             has_grown |= measured != (each.addends, each.factors, each.takes_scale)
             each.addends, each.factors, each.takes_scale = measured

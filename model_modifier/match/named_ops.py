@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from tensorflow.core.framework.node_def_pb2 import NodeDef
-
 from model_modifier.graph.body import Node
 from model_modifier.graph.layout import Value
 from model_modifier.graph.normal_form import NormalForm
@@ -11,6 +9,7 @@ from model_modifier.graph.terms import LEAF, Ref
 from model_modifier.match import expressions as ex
 from model_modifier.match.outcomes import TOLERANCE, is_close
 from model_modifier.match.pattern_pb2 import Definition
+from model_modifier.model.op_defs import defaults
 
 
 def op_inputs(form: NormalForm, op: ex.Op, ref: Ref, definition: Definition) -> list[tuple[ex.Expression, Ref]] | None:
@@ -45,7 +44,7 @@ def _named(value: Value, axes: ex.Axes) -> Ref | None:
 
 def _has_attributes(node: Node, definition: Definition) -> bool:
     """An attribute that the definition leaves out must have its default, unless it is a type or a count of inputs."""
-    wanted = Node("", node.op, NodeDef(attr=definition.attr)).attributes()
+    wanted = {**defaults(node.op), **definition.attr}
     return all(
         wanted[name] == value if name in wanted else value.HasField("type") or bool(value.list.type) or name == "N"
         for name, value in node.attributes().items()

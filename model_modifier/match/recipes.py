@@ -7,7 +7,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.errors import RefusalError
-from model_modifier.graph.body import Node, Tensor, op_def
+from model_modifier.graph.body import Node, Tensor
 from model_modifier.graph.emit import FLOAT, Emitter
 from model_modifier.graph.stated_shapes import REJECTIONS, inferred_shapes
 from model_modifier.graph.unsupported import UnsupportedError
@@ -15,6 +15,7 @@ from model_modifier.match.files import FORMAT_VERSION
 from model_modifier.match.formulas import Compiled, PatternError, compile_pattern
 from model_modifier.match.outcomes import Bindings, Captured, SizeOf
 from model_modifier.match.recipe_pb2 import Recipe
+from model_modifier.model.op_defs import op_def
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,8 @@ def _infer_types(node: NodeDef, inputs: Sequence[Tensor]) -> None:
     arguments = list(definition.input_arg) if definition else []
     inferred: dict[str, AttrValue] = {}
     for position, argument in enumerate(arguments):
-        count = (
-            max(len(dtypes) - len(arguments[position + 1 :]), 0)
-            if argument.number_attr or argument.type_list_attr
-            else 1
-        )
+        is_list = argument.number_attr or argument.type_list_attr
+        count = max(len(dtypes) - len(arguments[position + 1 :]), 0) if is_list else 1
         own, dtypes = dtypes[:count], dtypes[count:]
         inferred[argument.number_attr] = AttrValue(i=count)
         inferred[argument.type_list_attr] = AttrValue(list={"type": own})

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from model_modifier.graph.algebra import is_multiple
-from model_modifier.graph.body import Body, Node, Tensor
+from model_modifier.graph.body import Body, Node, Tensor, reachable
 from model_modifier.graph.emit import Slots
 from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.terms import CONSTANT, LEAF, Term
@@ -39,6 +40,14 @@ class Leak:
     reader: Node | None
     """None if it is one of the outputs."""
 
+    def __str__(self) -> str:
+        if self.reader in reachable([self.result], Node.producers):
+            return f"one of its own inputs is computed from {self.inner}, which is inside it."
+        reader = f"{self.reader} reads" if self.reader else "an output is"
+        return (
+            f"{reader} {self.inner}, which is inside it. If you do not need that output, leave it out with --outputs."
+        )
+
 
 @dataclass
 class Findings:
@@ -51,12 +60,26 @@ class Findings:
 
 def search_body(body: Body, root: Step) -> tuple[NormalForm, Findings]:
     """A frozen graph may not state the rank of an input. If nothing matches then, the usual ranks are tried."""
-    form = NormalForm(body.live(), body.outputs.values())
+    form, findings = search_form(body, root)
+    if form.shapes.lacks_ranks and not findings.occurrences:
+        for rank in _USUAL_RANKS:
+            guess, found = search_form(body, root, assumed_rank=rank)
+            if found.occurrences:
+                return guess, found
+    return form, findings
+
+
+def search_form(
+    body: Body, root: Step, *, is_literal: bool = False, assumed_rank: int | None = None
+) -> tuple[NormalForm, Findings]:
+    """No match may rest on a size that only a later node fixes, as a session can fetch it without that node."""
+    form_of = partial(NormalForm, body.live(), body.outputs.values(), is_literal=is_literal, assumed_rank=assumed_rank)
+    form = form_of()
     findings = search(form, root)
-    for rank in _USUAL_RANKS if form.shapes.lacks_ranks and not findings.occurrences else ():
-        guess = NormalForm(body.live(), body.outputs.values(), assumed_rank=rank)
-        if (found := search(guess, root)).occurrences:
-            return guess, found
+    earlier = reachable((tensor.node for each in findings.occurrences for tensor in each.results), Node.predecessors)
+    if earlier and not form.shapes.fixers <= earlier.keys():
+        form = form_of(trusted=earlier)
+        findings = search(form, root)
     return form, findings
 
 

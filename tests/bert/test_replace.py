@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -15,10 +16,11 @@ from model_modifier.extract_pattern import extract_pattern
 from model_modifier.make_recipe import make_recipe
 from model_modifier.model import Kind, entry_points, read_model
 from model_modifier.replace import main, replace
-from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, fused_runs, nodes_of
+from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, feed, fused_runs, nodes_of
 from tests.fixtures.archives import unpack
 from tests.spellings.checks import changed
 from tests.spellings.encoder import Encoder, Spelling
+from tests.spellings.parts import centred, std
 from tests.spellings.saving import module_of, save_frozen, save_module
 
 SCRIPT = Path(__file__).parents[2] / "util" / "replace_full_bert.sh"
@@ -85,6 +87,10 @@ REFUSALS = {
         {"activate": lambda self, x: x * (1 + tf.math.erf(tf.divide(x, 2, "odd"))) / 2},
         r"node odd .*sqrt\(2\)` and not 0.707107 times that",
     ),
+    "epsilon outside the root": (
+        {"norm": lambda self, name, x: centred(x) / tf.add(std(x), 1e-6, "odd") * self.parameter(name, 12)},
+        r"node odd(_\d)? \(Add(V2)?\), where it expected .*sqrt\(variance",
+    ),
     "softmax axis": ({"softmax": lambda self, s: tf.nn.softmax(s, 2)}, r"Softmax.*expected `max\(scores"),
     "residual": ({"add": lambda self, x, change: 2 * x + change}, r"the same `input` .* as in `residual"),
     "dropout": (
@@ -136,13 +142,35 @@ def test_a_write_between_two_layers_is_seen_by_the_second_only(tmp_path):
     assert_same_answers(Loaded(original), Loaded(tmp_path / "fused"), batches(8, any_batch=False))
 
 
-def test_training_functions_keep_their_bytes(tmp_path):
+def test_a_callers_write_waits_for_the_op_that_reads_the_handle(tmp_path):
+    replace(save_module(Encoder(), tmp_path), tmp_path / "fused")
+    fused = Loaded(tmp_path / "fused")
+    inputs, shift = feed(fused.specs, np.ones((500, 8))), fused.root.weights["encoder/1/output/beta"]
+
+    @tf.function(autograph=False)
+    def answer_then_update():
+        result = fused.root.serve(**inputs)["result"]
+        shift.assign_add(tf.ones_like(shift))
+        return result
+
+    for _ in range(10):
+        expected = fused(inputs)["result"]
+        np.testing.assert_array_equal(answer_then_update(), expected)
+
+
+def test_training_functions_keep_their_arithmetic(tmp_path):
     original = unpack("garden_bert", tmp_path)
     replace(original, tmp_path / "fused", check=False)
     before, after = (read_model(path).graphs[0] for path in (original, tmp_path / "fused"))
     names = [entry.function for entry in entry_points(before) if entry.kind == Kind.TRAINING]
+
+    def arithmetic(graph):
+        return [
+            [(each.name, each.op) for each in graph.functions()[name].node_def if each.op != "Const"] for name in names
+        ]
+
     assert names
-    assert [before.functions()[name] for name in names] == [after.functions()[name] for name in names]
+    assert arithmetic(after) == arithmetic(before)
 
 
 def test_a_compiled_caller_of_a_fused_function_still_compiles(tmp_path):

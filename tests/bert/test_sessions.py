@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from model_modifier.errors import RefusalError
 from model_modifier.replace import replace
-from tests.exporters.judge import InSession, assert_same_answers, feed, fused_runs, masks
-from tests.spellings.checks import assert_fuses, changed
+from tests.exporters.judge import InSession, assert_same_answers, feed, fused_runs, masks, rows_read
+from tests.spellings.checks import assert_fuses, changed, fuse
 from tests.spellings.encoder import Encoder, Spelling
 from tests.spellings.saving import initial_value, save_frozen
 
@@ -81,3 +81,45 @@ def test_a_graph_that_also_trains_goes_on_training(tmp_path):
     assert fused_runs(tmp_path / "fused") == [1]
     assert np.abs(fused(batch)["first"] - before).max() > 1e-2
     assert_same_answers(original, fused, {"holes": masks(8)["holes"]})
+
+
+def test_an_output_needs_no_input_that_it_did_not_need_before(tmp_path):
+    def outputs(self, x):
+        span = v1.placeholder(tf.float32, [None, None], "span")
+        return {"first": x[:, 0], "pooled": tf.reduce_sum(x * span[..., None], 1)}
+
+    original = InSession(save_frozen(changed(outputs=outputs), tmp_path))
+    fused = InSession(fuse(tmp_path / "frozen.pb"))
+    original.outputs = fused.outputs = {"first": "first:0"}
+    del original.specs["span"]
+
+    assert_same_answers(original, fused, masks(8))
+
+
+def test_an_input_that_every_output_needs_may_pick_the_rows(tmp_path):
+    def outputs(self, x):
+        span = v1.placeholder(tf.float32, [None, None], "span_mask")
+        return {"result": x[:, 0] + tf.reduce_sum(x * span[..., None], 1)}
+
+    assert rows_read(assert_fuses(changed(outputs=outputs), tmp_path, [2])) == {"first_row_only", "num_row_masks"}
+
+
+NARROW_OUTPUTS = {
+    "one sequence": (lambda x: tf.reshape(x[:, 0], [12]), (None, 8)),
+    "one token": (lambda x: tf.squeeze(x, 1), (None, None)),
+    "four tokens": (lambda x: tf.reshape(x, [tf.shape(x)[0], 4 * 12]), (None, None)),
+}
+
+
+@pytest.mark.parametrize("name", NARROW_OUTPUTS)
+def test_a_size_that_one_output_requires_does_not_bind_the_others(name, tmp_path):
+    narrow, shape = NARROW_OUTPUTS[name]
+
+    def outputs(self, x):
+        return {"narrow": narrow(x), "pooled": tf.reduce_sum(x * self.mask[..., None], 1)}
+
+    encoder = changed(Spelling(layers=1, flat=True, masking="none"), outputs=outputs)
+    original, fused = InSession(save_frozen(encoder, tmp_path, shape)), InSession(fuse(tmp_path / "frozen.pb"))
+    original.outputs = fused.outputs = {"pooled": "pooled:0"}
+
+    assert_same_answers(original, fused, masks(8))

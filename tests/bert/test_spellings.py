@@ -152,6 +152,24 @@ def test_sizes_of_one_and_equal_sizes_are_told_apart(sizes, shape, tmp_path):
     assert encoder.error < 1e-4
 
 
+def test_heads_may_join_the_batch_after_a_bias_that_has_both(tmp_path):
+    def scaled(self, scores, keys):
+        pairs = tf.cast(self.mask[:, :, None] + self.mask[:, None], tf.int32)
+        return scores / 2 + tf.transpose(tf.gather(self.weight("pairs", 3, self.heads), pairs), [0, 3, 1, 2])
+
+    assert_fuses(changed(Spelling(attention="heads in the batch"), scaled=scaled), tmp_path, [2])
+
+
+def test_sequences_may_be_merged_from_two_axes_of_the_input(tmp_path):
+    def layer(self, x):
+        if self.index == 0:
+            x = tf.reshape(tf.cumsum(tf.reshape(x, [3, 2, 4, 12]), 2) + self.weight("positions", 4, 12), [6, 4, 12])
+            self.batch, self.length = 6, 4
+        return Encoder.layer(self, x)
+
+    assert_fuses(changed(Spelling(masking="none"), layer=layer), tmp_path, [2], shape=(3, 8))
+
+
 def test_positions_may_be_merged_from_an_images_rows_and_columns(tmp_path):
     def layer(self, x):
         if self.index == 0:

@@ -52,6 +52,15 @@ RULES = {
     "split heads": lambda x, w, v: tf.reshape(x @ w + 1, [-1, tf.shape(x)[1], 3, 2]),
     "slices": lambda x, w, v: (tf.tanh(x @ w)[:, 0, 1:4], tf.split(x @ w, [1, -1], 2), tf.unstack(x * v, axis=2)),
     "split and rejoined": lambda x, w, v: tf.concat(tf.split(x @ w, 3, 2), 0),
+    "Select, whose condition runs down the first dimension": lambda x, w, v: tf.compat.v1.where(v > 0, w, -w),
+    "SelectV2, whose condition runs along the last": lambda x, w, v: tf.where(v > 0, w[:, :4], w[:, 2:]),
+    "bias of channels that come first": lambda x, w, v: tf.nn.bias_add(w[None, :, :4], v, "NCHW"),
+    "new axes around an ellipsis": lambda x, w, v: x[None, ..., None, -3:-1],
+    "a single index ignores its masks": lambda x, w, v: tf.strided_slice(
+        w, [-2], [0], begin_mask=1, shrink_axis_mask=1
+    ),
+    "uneven splits": lambda x, w, v: tf.split(x @ w, [2, -1, 1], -1),
+    "ellipses that broadcast": lambda x, w, v: tf.einsum("...i,...io->...o", x, w[None]),
     "tiles": lambda x, w, v: tf.tile(x, [2, 1, 3]) * tf.tile(v, [3]),
 }
 
@@ -77,7 +86,7 @@ SAME = {
 
 @pytest.mark.parametrize("name", SAME)
 def test_spellings_of_one_value_are_one_term(name):
-    assert len({value[:3] for value in Traced(SAME[name], X, W, V, dynamic=2).values}) == 1
+    assert len({value.content for value in Traced(SAME[name], X, W, V, dynamic=2).values}) == 1
 
 
 DIFFERENT = {

@@ -74,6 +74,19 @@ def _mean(x):
     return tf.reduce_mean(x, -1, keepdims=True)
 
 
+def centred(x):
+    return x - _mean(x)
+
+
+def std(x):
+    return tf.math.reduce_std(x, -1, keepdims=True)
+
+
+def standardised(x, axes, epsilon=1e-5):
+    mean, variance = tf.nn.moments(x, axes, keepdims=True)
+    return (x - mean) * tf.math.rsqrt(variance + epsilon)
+
+
 def _batch_normalization(x, epsilon, scale, shift):
     mean, variance = tf.nn.moments(x, [x.shape.rank - 1], keepdims=True)
     return tf.nn.batch_normalization(x, mean, variance, shift(), scale(), epsilon)

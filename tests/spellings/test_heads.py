@@ -7,6 +7,7 @@ import tensorflow as tf
 from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, feed, masks, rows_read
 from tests.spellings.checks import assert_fuses, changed, fuse
 from tests.spellings.encoder import Encoder, Spelling
+from tests.spellings.parts import standardised
 from tests.spellings.saving import module_of, save_frozen, save_module
 
 ONE_LAYER = Spelling(layers=1)
@@ -14,11 +15,6 @@ ONE_LAYER = Spelling(layers=1)
 
 def pooled(x, weights):
     return tf.reduce_sum(x * weights[..., None], 1)
-
-
-def standardised(x, axes):
-    mean, variance = tf.nn.moments(x, axes, keepdims=True)
-    return (x - mean) * tf.math.rsqrt(variance + 1e-3)
 
 
 def flat(x):
@@ -38,7 +34,7 @@ TRAPS = {
     "first after a reversal": lambda x, m: tf.reverse(x, [1])[:, 0],
     "first after a roll": lambda x, m: tf.roll(x, 1, 1)[:, 0],
     "first after a concatenation": lambda x, m: tf.concat([x[:, -1:], x], 1)[:, 0],
-    "first after a norm over tokens": lambda x, m: standardised(x, [1])[:, 0],
+    "first after a norm over tokens": lambda x, m: standardised(x, [1], 1e-3)[:, 0],
     "first after a softmax over tokens": lambda x, m: tf.nn.softmax(x, 1)[:, 0],
     "first after a product of tokens": lambda x, m: tf.matmul(x, x, transpose_b=True)[:, 0],
     "first rows of the flat matrix": lambda x, m: flat(x)[:2],
@@ -58,11 +54,12 @@ TRAPS = {
     "masked maximum": lambda x, m: tf.reduce_max(x - 3 * (1 - m[..., None]), 1),
     "masked after a running sum": lambda x, m: pooled(tf.cumsum(x, 1), m),
     "masked after a convolution": lambda x, m: pooled(tf.nn.conv1d(x, tf.ones([3, 12, 1]), 1, "SAME"), m),
-    "masked after a norm over the batch": lambda x, m: pooled(standardised(x, [0]), m),
+    "masked after a norm over the batch": lambda x, m: pooled(standardised(x, [0], 1e-3), m),
     # A row that is not computed is zero, and these turn zero into NaN, which a mask of 0 does not remove.
     "masked unit vectors": lambda x, m: pooled(x / tf.norm(x, axis=-1, keepdims=True), m),
     "masked logarithm": lambda x, m: pooled(tf.math.log(tf.reduce_sum(x * x, -1, keepdims=True)), m),
     "masked reciprocal": lambda x, m: pooled(tf.math.rsqrt(tf.reduce_sum(x * x, -1, keepdims=True)), m),
+    "masked after a division by the mask": lambda x, m: pooled(tf.tanh(x / m[..., None]), m),
     "first, checked for NaN": lambda x, m: tf.debugging.check_numerics(x / x, "NaN")[:, 0],
     "selected where masked": lambda x, m: tf.where(m[..., None] > 0, 0.0, x),
     "inside a conditional": lambda x, m: x[:, 0] + tf.cond(tf.size(m) > 3, lambda: x[:, -1], lambda: x[:, 0]),
@@ -157,9 +154,15 @@ def test_keeping_only_the_first_row_output_leaves_other_functions_whole(tmp_path
     np.testing.assert_allclose(after.root.serve(**inputs)["all"], before(inputs)["all"], atol=2e-4)
 
 
-def test_no_tensor_that_a_session_can_still_fetch_has_changed(tmp_path):
-    head = with_head(lambda x, m: tf.tanh(tf.identity(x, "sequence_output") * 2)[:, 0])
-    original = InSession(save_frozen(head, tmp_path))
+FETCHED = {
+    "row by row": lambda x, m: tf.tanh(tf.identity(x, "sequence_output") * 2)[:, 0],
+    "masked on the way to the first row": lambda x, m: (x * m[..., None])[:, 0],
+}
+
+
+@pytest.mark.parametrize("name", FETCHED)
+def test_no_tensor_that_a_session_can_still_fetch_has_changed(name, tmp_path):
+    original = InSession(save_frozen(with_head(FETCHED[name]), tmp_path))
     fused = InSession(fuse(tmp_path / "frozen.pb"))
     names = [{op.name for op in each.session.graph.get_operations()} for each in (original, fused)]
     original.outputs = fused.outputs = {name: f"{name}:0" for name in names[0] & names[1]}

@@ -8,25 +8,13 @@ from model_modifier.errors import RefusalError
 from tests.exporters.judge import InSession, feed, masks
 from tests.spellings.checks import assert_exact_or_refused, assert_fuses, changed, fuse, fuse_or_refuse
 from tests.spellings.encoder import Encoder, Spelling
+from tests.spellings.parts import centred, standardised, std
 from tests.spellings.saving import save_frozen, save_module
 
 # Heads, head size and length are equal, so that axes can be mixed up.
 SQUARE = Spelling(sizes=(64, 8, 8, 64), layers=1)
 ONE_LAYER = Spelling(layers=1)
 FIXED_LENGTH = (None, Encoder.MAX_LENGTH)
-
-
-def standardised(x, axes, epsilon=1e-5):
-    mean, variance = tf.nn.moments(x, axes, keepdims=True)
-    return (x - mean) * tf.math.rsqrt(variance + epsilon)
-
-
-def centred(x):
-    return x - tf.reduce_mean(x, -1, keepdims=True)
-
-
-def std(x):
-    return tf.math.reduce_std(x, -1, keepdims=True)
 
 
 def parallel_sublayers(self, x):
@@ -76,6 +64,10 @@ def through(dtype):
     return lambda self, x: tf.cast(tf.cast(Encoder.activate(self, x), dtype), tf.float32)
 
 
+def by_logsumexp(scores):
+    return tf.exp(scores - tf.reduce_logsumexp(scores, -1, keepdims=True))
+
+
 def softmax_of(change):
     return {"softmax": lambda self, scores: tf.nn.softmax(change(self, scores))}
 
@@ -84,6 +76,10 @@ LOOK_ALIKES = {
     "softmax over queries": {"softmax": lambda self, s: tf.nn.softmax(s, -2)},
     "softmax over heads": {"softmax": lambda self, s: tf.nn.softmax(s, 1)},
     "softmax plus one": {"softmax": lambda self, s: tf.exp(s) / (1 + tf.reduce_sum(tf.exp(s), -1, keepdims=True))},
+    # On a row that is all -1e9, this gives each key a weight of 1.
+    "softmax by logsumexp": {
+        "probabilities": lambda self, s: by_logsumexp(s - 1e9 * (1 - self.mask[:, None, None])),
+    },
     "sigmoid attention": {"softmax": lambda self, s: tf.sigmoid(s)},
     "capped scores": {"scaled": lambda self, s, keys: 2 * tf.tanh(s / 2)},
     "negative scale": {"scaled": lambda self, s, keys: s * -0.3},
