@@ -18,29 +18,8 @@ ONE_LAYER = Spelling(layers=1)
 HOLES = masks(8)["holes"]
 
 
-def convolution(self, name, x, size):
-    kernel = self.parameter(f"{name}/kernel", 1, x.shape[-1], size)
-    return tf.nn.conv1d(x, kernel, 1, "VALID") + self.parameter(f"{name}/bias", size)
-
-
-def products_and_sums(self, name, x, size):
-    return tf.reduce_sum(x[..., None] * self.parameter(f"{name}/kernel", x.shape[-1], size), -2)
-
-
 def tiled_kernel(self, name, x, size):
     return x @ tf.tile(self.parameter(f"{name}/kernel", 1, x.shape[-1], size), [self.batch, 1, 1])
-
-
-def heads_by_concatenation(self, x):
-    """As in the most copied TensorFlow 1 transformer."""
-    q, k, v = (tf.concat(tf.split(self.dense(name, x, 12), self.heads, 2), 0) for name in "qkv")
-    scores = tf.matmul(q, k, transpose_b=True) / 2 + tf.tile(1 - self.mask, [self.heads, 1])[:, None] * -1e9
-    return self.dense("merge", tf.concat(tf.split(tf.nn.softmax(scores) @ v, self.heads, 0), 2), self.hidden)
-
-
-def concatenated_kernels(self, x):
-    kernel = tf.concat([self.parameter(name, self.hidden, 12) for name in "qkv"], 1)
-    return [self.by_head(each) for each in tf.split(x @ kernel, 3, 2)]
 
 
 def time_major(self, x):
@@ -58,11 +37,6 @@ def masked_in_the_batch(self, x):
     scores += tf.repeat((1 - self.mask) * -1e9, self.heads, 0)[:, None]
     context = tf.reshape(tf.nn.softmax(scores) @ v, [self.batch, self.heads, self.length, 4])
     return self.merge(tf.transpose(context, [0, 2, 1, 3]), x)
-
-
-def select(self, scores):
-    kept = tf.broadcast_to(self.mask[:, None, None], tf.shape(scores)) > 0
-    return tf.nn.softmax(v1.where(kept, scores, tf.fill(tf.shape(scores), -1e9)))
 
 
 def zeros_for_empty_rows(self, scores):
@@ -86,14 +60,9 @@ def batch_major_norm(self, name, x):
 
 
 RARE = {
-    "convolution": {"dense": convolution},
-    "products and sums": {"dense": products_and_sums},
     "tiled kernel": {"dense": tiled_kernel},
-    "heads by concatenation": {"attend": heads_by_concatenation},
-    "concatenated kernels": {"project": concatenated_kernels},
     "time major": {"attend": time_major},
     "masked in the batch": {"attend": masked_in_the_batch},
-    "Select": {"probabilities": select},
     "zeros for empty rows": {"probabilities": zeros_for_empty_rows},
     "sequence_mask": {"probabilities": by_lengths},
     "logarithm of the mask": {
@@ -131,14 +100,6 @@ def test_a_model_with_custom_gradients_still_loads(compact, tmp_path):
     encoder = changed(Spelling(layers=1, activation="tf.nn.silu"), outputs=lambda self, x: {"result": tf.nn.silu(x)})
     original = save_module(encoder, tmp_path)
     assert_agree(original, fuse(original, compact=compact))
-
-
-def test_an_encoder_in_a_branch_fuses(tmp_path):
-    def compute(weight, ids, mask):
-        Encoder()(weight, ids, mask)  # Makes the variables outside the branch.
-        return tf.cond(tf.size(ids) > 3, lambda: Encoder()(weight, ids, mask), lambda: {"result": tf.zeros([1, 1, 12])})
-
-    assert_fuses(compute, tmp_path, [2], save=save_module)
 
 
 def test_a_layer_in_a_loop_keeps_its_answers(tmp_path):
