@@ -94,9 +94,9 @@ class Pass {
 
   template <class Body>
   void ForEachRow(size_t rows, const Body& body) {
-    const size_t size = std::clamp<size_t>(rows / (2 * team_.share()), 4, 32);
-    team_.ForEach(DivideUp(rows, size), [&](size_t task, size_t worker) {
-      for (size_t row = task * size; row < std::min(rows, (task + 1) * size); ++row) body(row, worker);
+    const size_t tasks = std::min(DivideUp(rows, 4), RoundUp(DivideUp(rows, 32), 2 * team_.share()));
+    team_.ForEach(tasks, [&](size_t task, size_t worker) {
+      for (size_t row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row) body(row, worker);
     });
   }
 
@@ -154,7 +154,7 @@ class Pass {
   // Some columns of a product. The two that end a sublayer add to `out`, which is the residual.
   void Project(Part part, size_t rows, size_t first_column, size_t columns, Rows out) {
     const Dense& dense = layer().dense(part);
-    const Tiling tiling(rows, columns, dense.tile_rows(), team_.share(), /*whole_blocks=*/false);
+    const Tiling tiling(rows, columns, dense.row_step(), team_.share(), /*whole_blocks=*/false);
     team_.ForEach(tiling.count(), [&](size_t task, size_t) {
       const Tiling::Task t = tiling[task];
       const size_t column = first_column + t.first_column;
@@ -166,7 +166,7 @@ class Pass {
   // The first feed-forward product. Its result is activated and encoded while it is in cache, and never stored.
   void Expand() {
     const Dense& dense = layer().dense(kUp);
-    const Tiling tiling(rows(), dense.columns(), dense.tile_rows(), team_.share(), /*whole_blocks=*/true);
+    const Tiling tiling(rows(), dense.columns(), dense.row_step(), team_.share(), /*whole_blocks=*/true);
     team_.ForEach(tiling.count(), [&](size_t task, size_t worker) {
       const Tiling::Task t = tiling[task];
       const Rows sums{scratch_[worker], Stride(kBlock)};

@@ -31,7 +31,7 @@ struct alignas(64) TileConfig {
 template <class F>
 struct Amx : F {
   static constexpr bool kOwnTile = true;
-  static constexpr size_t kStep = kTileBytes / sizeof(typename F::Value);
+  static constexpr size_t kRowStep = kTileSide, kStep = kTileBytes / sizeof(typename F::Value);
   using Lane = hn::TFromV<typename F::Sum>;
 
   static HWY_INLINE void Tile(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,

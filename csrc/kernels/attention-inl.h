@@ -45,6 +45,7 @@ class Strips {
   Strips(Rows from, size_t keys, size_t head_size, float* to) : data_(to), keys_(keys) {
     for (size_t key = 0; key < keys; ++key) {
       for (size_t c = 0; c < RoundUp(head_size, kQueries); c += kLanes) {
+        __builtin_prefetch(from[HWY_MIN(key + 8, keys - 1)] + c);
         const Floats v = HWY_LIKELY(c + kLanes <= head_size) ? Load(from[key] + c)
                          : c < head_size                     ? hn::LoadN(df, from[key] + c, head_size - c)
                                                              : hn::Zero(df);

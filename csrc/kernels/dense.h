@@ -55,7 +55,7 @@ class Dense {
 
   size_t depth() const { return depth_; }
   size_t columns() const { return columns_; }
-  size_t tile_rows() const { return kernels_->tile_rows; }
+  size_t row_step() const { return kernels_->row_step; }
 
   size_t OperandBytes(size_t rows) const;
   Operand OperandIn(std::byte* memory, size_t rows) const { return {memory, rows, kernels_->row_bytes}; }

@@ -78,7 +78,7 @@ struct Product {
 
 struct ProductKernels {
   const char* instructions;  // how the path multiplies in this precision
-  size_t tile_rows, row_bytes;
+  size_t row_step, row_bytes;
   size_t (*packed_bytes)(size_t depth, size_t columns);
   void (*pack)(const Matrix& matrix, std::byte* packed);
   // Encodes one block of one row. int8 first maps each channel to (value - centre) · factor.

@@ -48,6 +48,7 @@ struct Format {
   using Weight = WeightType;
   using Sum = SumType;
   static constexpr size_t kRows = kTileRows, kVectors = kTileVectors, kColumns = kVectors * kLanes;
+  static constexpr size_t kRowStep = 1;  // a tile takes as long as one of the next multiple of this many rows
   static constexpr size_t kGroup = 4 / sizeof(Weight);
   static constexpr bool kScaled = false, kOwnTile = false;
   using Row = RowBlock<Value>;
@@ -171,11 +172,6 @@ HWY_NOINLINE void MultiplyBlock(const typename F::Row* rows, size_t count, const
 template <class F>
 void Multiply(const Product& p) {
   alignas(64) typename F::Block staged;
-  for (size_t r = 0; p.accumulate && r < p.rows; ++r) {
-    float* out = p.out[r];
-    const float* bias = p.bias + p.first_column;
-    for (size_t c = 0, end = p.columns; c < end; c += kLanes) Store(hn::Add(Load(out + c), Load(bias + c)), out + c);
-  }
   const auto weights = [&](size_t channel, size_t column) {
     return p.weights + PackedOffset<F>(p.depth, p.all_columns, channel, p.first_column + column);
   };
@@ -192,6 +188,11 @@ void Multiply(const Product& p) {
       MultiplyBlock<F>(rows, p.rows, F::Stage(*As<typename F::Packed>(weights(channel, column)), depth, staged), depth,
                        {out, p.accumulate || channel > 0 ? out : bias}, {reinterpret_cast<uintptr_t>(next), stride});
     }
+  }
+  for (size_t r = 0; p.accumulate && r < p.rows; ++r) {
+    float* out = p.out[r];
+    const float* bias = p.bias + p.first_column;
+    for (size_t c = 0, end = p.columns; c < end; c += kLanes) Store(hn::Add(Load(out + c), Load(bias + c)), out + c);
   }
 }
 
@@ -214,7 +215,7 @@ template <class F, class Plain = F>
 constexpr ProductKernels ProductsOf(const char* instructions) {
   static_assert(kPadding % F::kColumns == 0 && kPadding % F::kStep == 0 && F::kRows <= kOperandSlack);
   return {instructions,
-          F::kRows,
+          F::kRowStep,
           sizeof(typename F::Row),
           PackedBytes<F>,
           Pack<F>,
