@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from tensorflow.core.framework.attr_value_pb2 import NameAttrList
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.model.edges import ancestors
@@ -13,13 +14,10 @@ def callee(node: NodeDef) -> str:
     return node.attr["f"].func.name if node.op in ("PartitionedCall", "StatefulPartitionedCall") else node.op
 
 
-def called_by(node: NodeDef) -> Iterator[str]:
-    """The names that may be library functions: the node's op, and those in its attributes."""
-    yield node.op
+def function_attributes(node: NodeDef) -> Iterator[NameAttrList]:
+    """Each place at which the node's attributes name a function."""
     for attr in node.attr.values():
-        if attr.HasField("func"):
-            yield attr.func.name
-        yield from (function.name for function in attr.list.func)
+        yield from [attr.func] if attr.HasField("func") else attr.list.func
 
 
 def functions_reached(graph: Graph, nodes: Iterable[NodeDef]) -> set[str]:
@@ -27,7 +25,8 @@ def functions_reached(graph: Graph, nodes: Iterable[NodeDef]) -> set[str]:
     reached: set[str] = set()
     pending = list(nodes)
     while pending:
-        for name in called_by(pending.pop()):
+        node = pending.pop()
+        for name in (node.op, *(called.name for called in function_attributes(node))):
             if name in functions and name not in reached:
                 reached.add(name)
                 pending.extend(functions[name].node_def)

@@ -19,6 +19,12 @@ def is_control(tensor: str) -> bool:
     return tensor.startswith("^")
 
 
+def colocated_with(node: NodeDef) -> list[str]:
+    """The nodes that this one asks to be placed beside. A graph that lacks one of them does not load."""
+    groups = node.attr["_class"].list.s if "_class" in node.attr else ()
+    return [group.decode(errors="replace").removeprefix("loc:@") for group in groups]
+
+
 def ancestors(nodes: Mapping[str, NodeDef], tensors: Iterable[str]) -> set[str]:
     """The names of the nodes that run when `tensors` are fetched."""
     found: set[str] = set()

@@ -7,7 +7,7 @@ from typing import Any
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from model_modifier.model.calls import callee
-from model_modifier.model.edges import node_of
+from model_modifier.model.edges import colocated_with, node_of
 from model_modifier.model.stored import Graph
 
 
@@ -22,10 +22,13 @@ def keep_nodes(graph: Graph, names: Container[str]) -> None:
     nodes = graph.graph_def.node
     keep_positions(nodes, [position for position, node in enumerate(nodes) if node.name in names])
     for node in nodes:
-        # A graph that asks for a node to be placed beside a missing one does not load.
-        neighbours = node.attr["_class"].list.s if "_class" in node.attr else ()
-        if any(each.decode().removeprefix("loc:@") not in names for each in neighbours):
+        if any(name not in names for name in colocated_with(node)):
             del node.attr["_class"]
+
+
+def drop_functions(graph: Graph, names: Container[str]) -> None:
+    functions = graph.graph_def.library.function
+    keep_positions(functions, [position for position, each in enumerate(functions) if each.signature.name not in names])
 
 
 def drop_unused_arguments(graph: Graph, function: FunctionDef) -> None:

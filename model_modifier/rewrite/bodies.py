@@ -15,7 +15,7 @@ from model_modifier.match.check import NumericCheck
 from model_modifier.match.outcomes import Miss
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.match.replacement import substitute_for
-from model_modifier.match.search import Findings, Occurrence, search, search_body
+from model_modifier.match.search import Findings, Occurrence, search_body, search_form
 from model_modifier.model.saver import REFERENCE_OPS
 from model_modifier.report import Encoder, Replacement
 from model_modifier.settings import OP, Settings
@@ -89,8 +89,8 @@ class BodyRewriter:
         """The literal form comes second, and finds an extracted pattern where the full one groups it otherwise."""
         own, done = set(body.nodes), []
         for is_literal in (False, True):
-            form = NormalForm(body.live(), body.outputs.values(), is_literal=is_literal)
-            findings, emitter, found = search(form, self.recipe.pattern.root), Emitter(body, form, "replaced"), []
+            form, findings = search_form(body, self.recipe.pattern.root, is_literal=is_literal)
+            emitter, found = Emitter(body, form, "replaced"), []
             self._record(findings, ledger)
             for occurrence in (each for each in findings.occurrences if each.nodes <= own):
                 with self._or_left(occurrence, ledger):
@@ -105,9 +105,7 @@ class BodyRewriter:
     def _record(self, findings: Findings, ledger: Ledger) -> None:
         ledger.misses += filter(None, [findings.miss])
         for leak in findings.leaks:
-            reader = f"{leak.reader} reads" if leak.reader else "an output is"
-            hint = "If you do not need that output, leave it out with --outputs."
-            ledger.left.append(self._stays(leak.result, f"{reader} {leak.inner}, which is inside it. {hint}"))
+            ledger.left.append(self._stays(leak.result, str(leak)))
 
     @contextmanager
     def _or_left(self, occurrence: Occurrence, ledger: Ledger) -> Iterator[None]:

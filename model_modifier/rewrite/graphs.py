@@ -13,8 +13,10 @@ from model_modifier.graph.body import ARGUMENT, Body, Node
 from model_modifier.graph.inline import Library, is_compiled, read_function, read_top_level
 from model_modifier.graph.store import as_function, update_top_level
 from model_modifier.model import EntryPoint, Graph, Kind, entry_points, make_resources
+from model_modifier.model.calls import function_attributes
 from model_modifier.model.edges import unused_name
 from model_modifier.rewrite.bodies import BodyRewriter, Ledger
+from model_modifier.rewrite.duplicates import merge_duplicates
 from model_modifier.rewrite.library import install
 
 _PASSING_OPS = frozenset({"Identity", "NoOp", "EnsureShape"})
@@ -42,6 +44,8 @@ class GraphRewriter:
             return []
         ledgers = self._top_level(entries) if entries[0].function is None else self._functions(entries)
         install(self._graph, self._new)
+        if any(ledger.changes for _, ledger in ledgers):
+            merge_duplicates(self._graph)
         return ledgers
 
     def _top_level(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Ledger]]:
@@ -95,20 +99,19 @@ class GraphRewriter:
     def _rewrite_branches(self, node: Node, ledger: Ledger, depth: int) -> None:
         stored = NodeDef()
         stored.CopyFrom(node.stored)
-        for _, attr in sorted(stored.attr.items()):
-            for reference in [attr.func] if attr.HasField("func") else attr.list.func:
-                function = self._library.functions.get(reference.name)
-                if function is None or function.signature.attr or reference.name in self._plain_branches:
-                    continue
-                body = read_function(self._library, reference.name)
-                _pass_captures(node, body)
-                if self._rewrite(body, ledger, depth):
-                    reference.name = unused_name(f"{reference.name}_fused", {*self._library.functions, *self._new})
-                    self._new[reference.name] = as_function(body, function)
-                    self._new[reference.name].signature.name = reference.name
-                    node.stored = stored
-                else:
-                    self._plain_branches.add(reference.name)
+        for branch in sorted(function_attributes(stored), key=lambda branch: branch.name):
+            function = self._library.functions.get(branch.name)
+            if function is None or function.signature.attr or branch.name in self._plain_branches:
+                continue
+            body = read_function(self._library, branch.name)
+            _pass_captures(node, body)
+            if self._rewrite(body, ledger, depth):
+                branch.name = unused_name(f"{branch.name}_fused", {*self._library.functions, *self._new})
+                self._new[branch.name] = as_function(body, function)
+                self._new[branch.name].signature.name = branch.name
+                node.stored = stored
+            else:
+                self._plain_branches.add(branch.name)
 
 
 def _pass_captures(node: Node, body: Body) -> None:

@@ -7,8 +7,9 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.saved_object_graph_pb2 import CapturedTensor
 
 from model_modifier.model import Graph
-from model_modifier.model.calls import called_by, functions_reached
+from model_modifier.model.calls import function_attributes, functions_reached
 from model_modifier.model.edges import unused_name
+from model_modifier.model.pruning import drop_functions
 
 
 def install(graph: Graph, new: Mapping[str, FunctionDef]) -> None:
@@ -25,35 +26,38 @@ def install(graph: Graph, new: Mapping[str, FunctionDef]) -> None:
             functions[name].CopyFrom(function)
         else:
             library.function.append(function)
-    for function in library.function:
-        for node in function.node_def:
-            if not copies.keys().isdisjoint(called_by(node)):
-                _redirect(node, copies)
-    for captured in _captured_by_gradients(graph):
+    redirect((node for function in library.function for node in function.node_def), copies)
+    for captured in captured_by_gradients(graph):
         captured.concrete_function = copies.get(captured.concrete_function, captured.concrete_function)
-    unneeded = {*was_needed, *copies.values()} - _needed(graph, also=functions.keys() - was_needed)
-    for position in reversed(range(len(library.function))):
-        if library.function[position].signature.name in unneeded:
-            del library.function[position]
+    drop_functions(graph, {*was_needed, *copies.values()} - _needed(graph, also=functions.keys() - was_needed))
 
 
-def _needed(graph: Graph, also: Iterable[str] = ()) -> set[str]:
+def redirect(nodes: Iterable[NodeDef], functions: Mapping[str, str]) -> None:
+    """Makes the nodes that call a key of `functions` call its value."""
+    for node in nodes:
+        node.op = functions.get(node.op, node.op)
+        for called in function_attributes(node):
+            called.name = functions.get(called.name, called.name)
+
+
+def named_functions(graph: Graph) -> set[str]:
+    """The functions that a loader looks up by name."""
     library = graph.graph_def.library
-    names = [*also, *(graph.objects.concrete_functions if graph.objects else ())]
-    names += (name for each in library.gradient for name in (each.function_name, each.gradient_func))
-    names += (each.gradient_func for each in library.registered_gradients)
-    names += (captured.concrete_function for captured in _captured_by_gradients(graph))
-    return functions_reached(graph, [*graph.graph_def.node, *(NodeDef(op=name) for name in names)])
+    return {
+        *(graph.objects.concrete_functions if graph.objects else ()),
+        *(graph.meta_graph.meta_info_def.function_aliases if graph.meta_graph else ()),
+        *(name for each in library.gradient for name in (each.function_name, each.gradient_func)),
+        *(each.gradient_func for each in library.registered_gradients),
+        *(captured.concrete_function for captured in captured_by_gradients(graph)),
+    }
 
 
-def _captured_by_gradients(graph: Graph) -> list[CapturedTensor]:
+def captured_by_gradients(graph: Graph) -> list[CapturedTensor]:
     """The tensors that custom gradients read. The loader looks each up by its name within a function."""
     saved = graph.objects.nodes if graph.objects else ()
     return [each.captured_tensor for each in saved if each.HasField("captured_tensor")]
 
 
-def _redirect(node: NodeDef, names: Mapping[str, str]) -> None:
-    node.op = names.get(node.op, node.op)
-    for attr in node.attr.values():
-        for reference in [attr.func] if attr.HasField("func") else attr.list.func:
-            reference.name = names.get(reference.name, reference.name)
+def _needed(graph: Graph, also: Iterable[str] = ()) -> set[str]:
+    calls = (NodeDef(op=name) for name in (*named_functions(graph), *also))
+    return functions_reached(graph, [*graph.graph_def.node, *calls])
