@@ -86,8 +86,10 @@ class Checkpoint:
                 f"{self._folder / 'variables.index'} is missing, and {self._graph_file} needs its variables. "
                 "Copy the whole model folder, or export it again."
             )
-        if "[" in str(self._folder):
-            raise RefusalError(f"TensorFlow takes the brackets in {self._folder} for a pattern. Rename that folder.")
+        if {"[", "\\"} & set(str(self._folder)):
+            raise RefusalError(
+                f"TensorFlow takes the brackets or backslashes in {self._folder} for a pattern. Rename that folder."
+            )
         with self._refusing_damage():
             return tf.train.load_checkpoint(str(self._folder / "variables"))
 

@@ -20,7 +20,11 @@ def check_destination(source: str | os.PathLike[str], out: str | os.PathLike[str
             raise RefusalError(f"{out} exists. Choose another path, or pass --force to replace it.")
         if cause := _other_file(target) if names_a_graph_file(out) else _other_contents(target, source):
             raise RefusalError(f"{out} {cause}, and --force replaces only a model. Choose another path.")
-    folder = next(parent for parent in target.parents if parent.exists())
+    check_writable(out)
+
+
+def check_writable(out: Path) -> None:
+    folder = next(parent for parent in real_path(out).parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise RefusalError(f"Cannot write {out}: {folder} is not a writable folder. Choose another path.")
 

@@ -4,15 +4,14 @@ import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObject, SavedObjectGraph
-from tensorflow.python.framework import op_def_registry
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import objects
 from model_modifier.model.checkpoint import Variable
-from model_modifier.model.edges import ancestors, is_control, node_of, tensors_of
+from model_modifier.model.edges import ancestors, tensors_of
+from model_modifier.model.frozen import loose_ends
 from model_modifier.model.saver import node_variables
 from model_modifier.model.stored import Graph
 
@@ -63,25 +62,11 @@ def session_ends(graph: Graph) -> dict[str, tuple[dict[str, str], dict[str, str]
     return ends or {WHOLE_GRAPH: loose_ends(graph)}
 
 
-def loose_ends(graph: Graph) -> tuple[dict[str, str], dict[str, str]]:
-    """The inputs and outputs of a graph without signatures: its placeholders, and the results that nothing reads."""
-    nodes = graph.graph_def.node
-    read = {node_of(tensor) for node in nodes for tensor in node.input if not is_control(tensor)}
-    inputs = {node.name: f"{node.name}:0" for node in nodes if node.op == "Placeholder"}
-    outputs = {node.name: f"{node.name}:0" for node in nodes if node.name not in read and _computes(node)}
-    return inputs, outputs
-
-
-def _computes(node: NodeDef) -> bool:
-    op = op_def_registry.get(node.op)
-    return bool(node.input) and (op is None or bool(op.output_arg))
-
-
 def _session_signatures(graph: Graph) -> Iterator[EntryPoint]:
-    variables = node_variables(graph)
+    nodes, variables = graph.top_level(), node_variables(graph)
     kind = Kind.TRAINING if graph.for_training else Kind.SIGNATURE
     for name, (inputs, outputs) in session_ends(graph).items():
-        if graph.meta_graph is None and (unfrozen := ancestors(graph.top_level(), outputs.values()) & set(variables)):
+        if graph.meta_graph is None and (unfrozen := ancestors(nodes, outputs.values()) & set(variables)):
             raise RefusalError(
                 f"The graph is not frozen: {min(unfrozen)} is a variable, and a graph file holds no values for those. "
                 "Freeze the graph, or name the SavedModel's folder."
@@ -114,20 +99,22 @@ def _traced_functions(graph: Graph, tree: SavedObjectGraph) -> Iterator[EntryPoi
         )
 
     seen = set()
-    for name, saved in objects.signature_objects(tree).items():
-        for trace in objects.traces(saved):
+    for name, kind, saved, trace in _traces(tree):
+        if trace not in seen or kind == Kind.SIGNATURE:
             seen.add(trace)
-            yield entry(name, Kind.SIGNATURE, saved, trace)
+            yield entry(name, kind, saved, trace)
+
+
+def _traces(tree: SavedObjectGraph) -> Iterator[tuple[str, Kind, SavedObject, str]]:
+    """Each trace of each function, signatures first, once for each object that holds it."""
+    for name, saved in objects.signature_objects(tree).items():
+        yield from ((name, Kind.SIGNATURE, saved, trace) for trace in objects.traces(saved))
     for place in objects.walk(tree):
         saved = tree.nodes[place.node_id]
+        usual = Kind.LAYER if place.keras_depth > 1 else Kind.INFERENCE
         for trace in objects.traces(saved):
-            if trace not in seen:
-                seen.add(trace)
-                trains = objects.traced_for_training(
-                    saved, tree.concrete_functions[trace].canonicalized_input_signature
-                )
-                kind = Kind.TRAINING if trains else Kind.LAYER if place.keras_depth > 1 else Kind.INFERENCE
-                yield entry(".".join(place.path), kind, saved, trace)
+            trains = objects.traced_for_training(saved, tree.concrete_functions[trace].canonicalized_input_signature)
+            yield ".".join(place.path), Kind.TRAINING if trains else usual, saved, trace
 
 
 def _named(names: list[str], arguments: list[str]) -> dict[str, str]:

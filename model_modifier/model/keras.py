@@ -1,35 +1,48 @@
-"""Keeps tf-keras's `load_model` from rebuilding an edited model out of its original layers."""
+"""Keeps tf-keras's `load_model` from rebuilding an edited model out of its original layers.
+
+Keras runs a model's traced call only if it has no config to rebuild the model from. The config is in a metadata
+file or, before TensorFlow 2.5, in the object graph.
+"""
 
 import json
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
+from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedUserObject
+from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata, SavedObject
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import objects
-from model_modifier.model.stored import Graph
+from model_modifier.model.stored import KERAS_FILE, Graph, Model
 
 _TRACED_CALL = "call_and_return_all_conditional_losses"
 
 
 def metadata_without_config(metadata_file: Path, graph: Graph) -> bytes | None:
-    """Keras runs a model's traced call only if it has no config to rebuild it from, so the config is taken out.
-
-    None if the model was saved without traces: with no metadata file, Keras refuses it and names `tf.saved_model.load`.
-    """
-    if graph.objects is None or _TRACED_CALL not in objects.children(graph.objects.nodes[0]):
+    """None for a model without traces: with no metadata, Keras refuses it and names `tf.saved_model.load`."""
+    if not metadata_file.is_file() or not _has_traced_call(graph):
         return None
     try:
         metadata = SavedMetadata.FromString(metadata_file.read_bytes())
         for node in metadata.nodes:
             if node.node_id == 0:
-                described = json.loads(node.metadata) | {"config": None, "must_restore_from_config": False}
-                node.metadata = json.dumps(described)
-                node.identifier = "_tf_keras_model"  # A functional model cannot be made without its config.
+                _forget_config(node)
     except (DecodeError, ValueError, TypeError) as error:
         raise RefusalError(f"{metadata_file} is damaged. Delete it, or export the model again.") from error
     return metadata.SerializeToString()
+
+
+def forget_config_in_graph(graph: Graph) -> None:
+    if graph.objects is None or not objects.is_keras(graph.objects.nodes[0]):
+        return
+    root = graph.objects.nodes[0].user_object
+    if root.metadata and _has_traced_call(graph):
+        try:
+            _forget_config(root)
+        except (ValueError, TypeError) as error:
+            raise RefusalError("The model's Keras metadata is damaged. Export it again.") from error
+    else:
+        root.ClearField("metadata")
 
 
 def prevent_rebuilding(graph: Graph) -> None:
@@ -40,8 +53,22 @@ def prevent_rebuilding(graph: Graph) -> None:
     """
     if graph.objects is None:
         return
-    root = graph.objects.nodes[0]
-    attributes = objects.children(root)
-    layers = [node_id for name, node_id in attributes.items() if name.startswith("layer-")]
-    if layers and "keras_api" in attributes and attributes["keras_api"] not in layers:
-        root.children.add(local_name=f"layer-{len(layers)}", node_id=attributes["keras_api"])
+    nodes = graph.objects.nodes
+    layers = [nodes[node_id] for name, node_id in objects.children(nodes[0]).items() if name.startswith("layer-")]
+    if layers and all(map(objects.is_keras, layers)):
+        nodes[0].children.add(local_name=f"layer-{len(layers)}", node_id=len(nodes))
+        nodes.add(user_object={"identifier": "_generic_user_object", "version": {"producer": 1, "min_consumer": 1}})
+
+
+def has_config_beside(model: Model) -> bool:
+    """Keras rebuilds a model of a class that it knows from this file alone, whatever the graph file says."""
+    return (model.graph_file.parent / KERAS_FILE).is_file()
+
+
+def _has_traced_call(graph: Graph) -> bool:
+    return graph.objects is not None and _TRACED_CALL in objects.children(graph.objects.nodes[0])
+
+
+def _forget_config(model: SavedObject | SavedUserObject) -> None:
+    model.metadata = json.dumps(json.loads(model.metadata) | {"config": None, "must_restore_from_config": False})
+    model.identifier = "_tf_keras_model"  # A functional model cannot be made without its config.

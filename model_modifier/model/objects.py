@@ -58,6 +58,8 @@ def traces(saved: SavedObject) -> list[str]:
 
 def traced_for_training(saved: SavedObject, arguments: StructuredValue) -> bool:
     """Whether `arguments`, the (args, kwargs) of one of the function's traces, say `training=True`."""
+    if not arguments.HasField("tuple_value"):
+        return False  # A function that was cut out of a TensorFlow 1 graph states no arguments.
     spec = (saved.function if saved.HasField("function") else saved.bare_concrete_function).function_spec
     fields = {field.key: field.value for field in spec.fullargspec.named_tuple_value.values}
     names = [name.string_value for name in fields["args"].list_value.values] if "args" in fields else []

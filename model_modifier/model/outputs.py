@@ -2,14 +2,12 @@
 
 from collections.abc import Collection
 
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
-from tensorflow.python.framework import op_def_registry
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import objects
 from model_modifier.model.edges import ancestors, node_of, port_of, tensors_of, unused_name
-from model_modifier.model.entry_points import loose_ends
+from model_modifier.model.frozen import dtype_of, loose_ends, set_up_nodes
 from model_modifier.model.pruning import keep_nodes, keep_positions
 from model_modifier.model.stored import Graph, Model
 
@@ -67,28 +65,14 @@ def _drop_from_function(graph: Graph, name: str, signature: SignatureDef, droppe
 def _keep_tensors(model: Model, tensors: Collection[str]) -> None:
     (graph,) = model.graphs
     nodes = graph.top_level()
-    _refuse_unknown(model, {tensor for tensor in tensors if node_of(tensor) not in nodes}, loose_ends(graph)[1])
+    inputs, outputs = loose_ends(graph)
+    _refuse_unknown(model, {tensor for tensor in tensors if node_of(tensor) not in nodes}, outputs)
     # Placeholders stay, since callers go on feeding them.
-    keep_nodes(graph, ancestors(nodes, [*tensors, *loose_ends(graph)[0]]))
+    keep_nodes(graph, ancestors(nodes, [*tensors, *inputs, *set_up_nodes(graph)]))
     # A frozen graph's outputs are the results that nothing reads, so one that is also read needs such a node.
-    ends = loose_ends(graph)[1]
+    _, ends = loose_ends(graph)
     for tensor in tensors:
         if node_of(tensor) not in ends:
             name = unused_name(f"{node_of(tensor)}/output", graph.top_level())
-            dtype = output_dtype(nodes[node_of(tensor)], port_of(tensor))
+            dtype = dtype_of(nodes[node_of(tensor)], port_of(tensor))
             graph.graph_def.node.add(name=name, op="Identity", input=[tensor]).attr["T"].type = dtype
-
-
-def output_dtype(node: NodeDef, port: int) -> int:
-    op = op_def_registry.get(node.op)
-    attrs = {attr.name: attr.default_value for attr in (op.attr if op else ())} | dict(node.attr)
-    dtypes: list[int] = []
-    for argument in op.output_arg if op else ():
-        if argument.type_list_attr:
-            dtypes += attrs[argument.type_list_attr].list.type
-        else:
-            count = attrs[argument.number_attr].i if argument.number_attr else 1
-            dtypes += [argument.type or attrs[argument.type_attr].type] * count
-    if port >= len(dtypes):
-        raise RefusalError(f"The node {node.name} ({node.op}) has no output {port} of a known type. Name another.")
-    return dtypes[port]

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.variable_pb2 import VariableDef
-from tensorflow.python.framework import op_def_registry
 
 from model_modifier.errors import RefusalError
 from model_modifier.model.edges import is_control, node_of, unused_name
+from model_modifier.model.op_defs import op_def
 from model_modifier.model.saver import REFERENCE_OPS
 from model_modifier.model.stored import Graph
 
@@ -36,7 +36,7 @@ def make_resources(graph: Graph, node_names: Iterable[str]) -> None:
 
 
 def _reference_inputs(node: NodeDef) -> list[str]:
-    op = op_def_registry.get(node.op)
+    op = op_def(node.op)
     arguments = op.input_arg if op else ()
     return [node_of(tensor) for tensor, argument in zip(node.input, arguments, strict=False) if argument.is_ref]
 
@@ -105,7 +105,7 @@ class _Conversion:
     def _split_update(self, node: NodeDef, variable: str) -> None:
         """An update of a resource returns nothing, so the old node becomes a read that waits for it."""
         op = _WRITERS.get(node.op, f"Resource{node.op}")
-        if op_def_registry.get(op) is None:
+        if op_def(op) is None:
             raise _unsupported(node)
         update = NodeDef()
         update.CopyFrom(node)
@@ -122,7 +122,8 @@ class _Conversion:
 
     @staticmethod
     def _change_op(node: NodeDef, op: str) -> None:
-        definition = op_def_registry.get(op)
+        definition = op_def(op)
+        assert definition is not None
         kept = {attr.name for attr in definition.attr} | ({"_output_shapes"} if definition.output_arg else set())
         for name in set(node.attr) - kept:
             del node.attr[name]

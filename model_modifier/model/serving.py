@@ -16,11 +16,11 @@ from model_modifier.model.calls import callee, functions_reached
 from model_modifier.model.checkpoint import Variable
 from model_modifier.model.edges import ancestors, node_of, tensors_of, unused_name
 from model_modifier.model.entry_points import EntryPoint, Kind, entry_points
-from model_modifier.model.pruning import drop_unused_arguments, keep_nodes, keep_positions
+from model_modifier.model.pruning import drop_functions, drop_unused_arguments, keep_nodes
 from model_modifier.model.resources import make_resources
-from model_modifier.model.stored import Graph, Model
+from model_modifier.model.stored import SET_UP_COLLECTION, Graph, Model
 
-_SET_UP_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer", "asset_filepaths")
+_SET_UP_COLLECTIONS = (SET_UP_COLLECTION, "legacy_init_op", "table_initializer", "asset_filepaths")
 _SET_UP_SIGNATURE = "__saved_model_init_op"
 _ASSETS_COLLECTION = "saved_model_assets"
 
@@ -94,7 +94,7 @@ class ServingGraph:
         # Without an object graph, `tf.saved_model.load` takes every signature for one that callers use.
         if _SET_UP_SIGNATURE in meta_graph.signature_def:
             set_up = tensors_of(meta_graph.signature_def[_SET_UP_SIGNATURE].outputs).values()
-            meta_graph.collection_def[_SET_UP_COLLECTIONS[0]].node_list.value[:] = set_up
+            meta_graph.collection_def[SET_UP_COLLECTION].node_list.value[:] = set_up
         for name in set(meta_graph.signature_def) - set(self.graph.signatures):
             del meta_graph.signature_def[name]
         for part in ("object_graph_def", "saver_def"):
@@ -102,12 +102,10 @@ class ServingGraph:
         meta_graph.meta_info_def.ClearField("function_aliases")
         keep_nodes(self.graph, ancestors(self.graph.top_level(), _named_tensors(meta_graph)))
         reached = functions_reached(self.graph, self.graph.graph_def.node)
-        keep_positions(
-            library.function, [i for i, each in enumerate(library.function) if each.signature.name in reached]
-        )
+        drop_functions(self.graph, self.graph.functions().keys() - reached)
         library.ClearField("gradient")
         library.ClearField("registered_gradients")
-        if table := next((node for node in self.graph.nodes() if node.op.startswith("Mutable")), None):
+        if table := next((node for node in self.graph.nodes() if "Mutable" in node.op), None):
             raise RefusalError(f"The table {table.name} keeps its contents in the checkpoint. Leave --compact out.")
 
     def _declare(self, keys: Mapping[str, str], values: Mapping[str, np.ndarray]) -> None:

@@ -1,5 +1,6 @@
 """Makes a file or folder appear whole or not at all, whenever the process or the disk gives out."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -47,5 +48,8 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network and FUSE file systems cannot flush a folder.
+            raise
     finally:
         os.close(descriptor)

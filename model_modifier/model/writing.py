@@ -12,20 +12,10 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from model_modifier.errors import RefusalError
 from model_modifier.model.checkpoint import write_checkpoint
 from model_modifier.model.destination import check_destination, real_path
-from model_modifier.model.edges import node_of
-from model_modifier.model.entry_points import loose_ends
-from model_modifier.model.keras import metadata_without_config, prevent_rebuilding
-from model_modifier.model.outputs import output_dtype
+from model_modifier.model.frozen import as_saved_model
+from model_modifier.model.keras import forget_config_in_graph, metadata_without_config, prevent_rebuilding
 from model_modifier.model.staging import staged
-from model_modifier.model.stored import (
-    FINGERPRINT_FILE,
-    GRAPH_FILES,
-    KERAS_FILE,
-    Graph,
-    Model,
-    is_text,
-    names_a_graph_file,
-)
+from model_modifier.model.stored import FINGERPRINT_FILE, GRAPH_FILES, KERAS_FILE, Model, is_text, names_a_graph_file
 
 
 def write_model(model: Model, out: str | os.PathLike[str], *, force: bool = False) -> None:
@@ -34,6 +24,7 @@ def write_model(model: Model, out: str | os.PathLike[str], *, force: bool = Fals
     check_destination(model.path, out, force=force)
     if model.new_checkpoint is not None and names_a_graph_file(out):
         raise RefusalError(f"{out} would be the graph alone, but this model has variables of its own. Name a folder.")
+    forget_config_in_graph(model.graphs[0])
     with staged(out) as new:
         if names_a_graph_file(out):
             prevent_rebuilding(model.graphs[0])
@@ -57,7 +48,7 @@ def _write_proto(proto: SavedModel | GraphDef, file: Path, *, as_text: bool = Fa
 def _write_folder(model: Model, folder: Path) -> None:
     folder.mkdir()
     if model.is_frozen:
-        _write_proto(_as_saved_model(model.graphs[0]), folder / GRAPH_FILES[0])
+        _write_proto(as_saved_model(model.graphs[0]), folder / GRAPH_FILES[0])
         return
     _write_proto(model.proto, folder / GRAPH_FILES[0])
     source = model.graph_file.parent
@@ -72,7 +63,7 @@ def _write_folder(model: Model, folder: Path) -> None:
         entries = [entry for entry in entries if entry.name != "variables"]
     for entry in entries:
         _copy(entry, folder / entry.name, above={real_path(source)})
-    if (source / KERAS_FILE).is_file() and (metadata := metadata_without_config(source / KERAS_FILE, model.graphs[0])):
+    if metadata := metadata_without_config(source / KERAS_FILE, model.graphs[0]):
         (folder / KERAS_FILE).write_bytes(metadata)
 
 
@@ -86,21 +77,3 @@ def _copy(source: Path, target: Path, above: Collection[Path]) -> None:
     target.mkdir()
     for entry in source.iterdir():
         _copy(entry, target / entry.name, {*above, real_path(source)})
-
-
-def _as_saved_model(frozen: Graph) -> SavedModel:
-    saved = SavedModel(saved_model_schema_version=1)
-    meta_graph = saved.meta_graphs.add(graph_def=frozen.graph_def, meta_info_def={"tags": ["serve"]})
-    signature = meta_graph.signature_def["serving_default"]
-    signature.method_name = "tensorflow/serving/predict"
-    nodes = frozen.top_level()
-    for infos, tensors in zip((signature.inputs, signature.outputs), loose_ends(frozen), strict=True):
-        for name, tensor in tensors.items():
-            node = nodes[node_of(tensor)]
-            infos[name].name = tensor
-            infos[name].dtype = output_dtype(node, 0)
-            if node.op == "Placeholder" and "shape" in node.attr:
-                infos[name].tensor_shape.CopyFrom(node.attr["shape"].shape)
-            else:
-                infos[name].tensor_shape.unknown_rank = True
-    return saved

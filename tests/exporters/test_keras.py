@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
+from model_modifier.model import read_model, write_in_place
 from model_modifier.ops import row_count
 from model_modifier.replace import replace
 from tests.exporters.judge import Loaded, assert_same_answers, feed, fused_runs, masks, nodes_of, randomise
@@ -15,14 +17,14 @@ from tests.exporters.judge import Loaded, assert_same_answers, feed, fused_runs,
 INPUTS = feed({name: tf.TensorSpec(None, tf.int32) for name in ("ids", "mask")}, masks(16)["holes"])
 
 
-def encoder(library, *, masking="explicit", norm_first=False, epsilon=1e-6, activation="gelu", depth=2):
+def encoder(library, *, masking="explicit", norm_first=False, epsilon=1e-6, activation="gelu", depth=2, dropout=0.1):
     layers = library.layers
     ids, mask = (library.Input([None], dtype="int32", name=name) for name in ("ids", "mask"))
     x = layers.Embedding(50, 12, mask_zero=masking == "implicit")(ids * mask)
     options = {"explicit": {"attention_mask": mask[:, None, :]}, "causal": {"use_causal_mask": True}}.get(masking, {})
 
     def attend(x):
-        return layers.Dropout(0.1)(layers.MultiHeadAttention(3, 5, dropout=0.1)(x, x, **options))
+        return layers.Dropout(dropout)(layers.MultiHeadAttention(3, 5, dropout=dropout)(x, x, **options))
 
     def feed_forward(x):
         return layers.Dense(12)(layers.Dense(20, activation)(x))
@@ -100,19 +102,87 @@ def test_calling_the_loaded_model_runs_the_op_unless_it_trains(traced):
     assert_runs_the_op(loaded, model)
 
 
+def training_step(path):
+    loaded = tf.saved_model.load(path)
+    with tf.GradientTape() as tape:
+        encoded = loaded(INPUTS, True)["encoded"]
+        loss = tf.reduce_sum(encoded**3)
+    return [encoded, *map(tf.convert_to_tensor, tape.gradient(loss, loaded.trainable_variables))]
+
+
+def test_training_is_the_same_with_duplicates_merged(tmp_path):
+    original, fused = export(encoder(tf_keras, depth=1, dropout=0), tmp_path)
+    for actual, expected in zip(training_step(fused), training_step(original), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_the_fused_model_has_no_duplicates_to_load(traced):
+    before, after = (read_model(path).graphs[0] for path in traced[1:])
+
+    def only_called(graph):
+        names = graph.functions().keys() - set(graph.objects.concrete_functions)
+        return [name for name in names if "multi_head_attention_" in name]
+
+    def repeats_a_constant(function):
+        values = [str(node.attr["value"]) for node in function.node_def if node.op == "Const" and not node.input]
+        return len(set(values)) < len(values)
+
+    assert only_called(before) and not only_called(after)
+    assert any(map(repeats_a_constant, before.functions().values()))
+    assert not any(map(repeats_a_constant, after.functions().values()))
+
+
 def test_load_model_refuses_a_model_that_was_saved_without_traces(tmp_path):
     _, fused = export(encoder(tf_keras, depth=1), tmp_path, save_traces=False)
     with pytest.raises(ValueError, match=r"tf\.saved_model\.load"):
         tf_keras.models.load_model(fused)
 
 
-def test_load_model_refuses_a_graph_file_that_was_linked_in_place(traced, tmp_path):
+def test_load_model_runs_the_op_if_the_metadata_is_in_the_graph_file(traced, tmp_path):
+    """That is where TensorFlow 2.4 and earlier kept it."""
     model, original, _ = traced
-    linked = shutil.copytree(original, tmp_path / "linked")
-    replace(original, tmp_path / "fused.pb")
-    (linked / "saved_model.pb").unlink()
-    (linked / "saved_model.pb").symlink_to(tmp_path / "fused.pb")
+    old = read_model(shutil.copytree(original, tmp_path / "old"))
+    for node in SavedMetadata.FromString((old.path / "keras_metadata.pb").read_bytes()).nodes:
+        old.graphs[0].objects.nodes[node.node_id].user_object.metadata = node.metadata
+    (old.path / "keras_metadata.pb").unlink()
+    write_in_place(old)
+    replace(old.path, tmp_path / "fused", check=False)
 
-    assert_runs_the_op(tf.saved_model.load(linked), model)
+    assert_runs_the_op(tf_keras.models.load_model(tmp_path / "fused"), model)
+
+
+def link_in_place(original, folder):
+    linked = shutil.copytree(original, folder / "linked")
+    report = replace(original, folder / "fused.pb", check=False)
+    (linked / "saved_model.pb").unlink()
+    (linked / "saved_model.pb").symlink_to(folder / "fused.pb")
+    return linked, report
+
+
+def test_a_registered_class_runs_the_op_from_a_folder_and_is_warned_of_for_a_graph_file(tmp_path):
+    class Subclassed(tf_keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.encoder = encoder(tf_keras, depth=1)
+
+        def call(self, inputs):
+            return self.encoder(inputs)
+
+    model = Subclassed()
+    model(INPUTS)
+    original, fused = export(model, tmp_path)
+
+    assert_runs_the_op(tf_keras.models.load_model(fused, {"Subclassed": Subclassed}), model)
+    assert "rebuild the original layers" in str(link_in_place(original, tmp_path)[1])
+
+
+@pytest.mark.parametrize("has_traces", [True, False])
+def test_load_model_refuses_a_graph_file_that_was_linked_in_place(has_traces, traced, tmp_path):
+    model, original, _ = traced
+    if not has_traces:
+        original, _ = export(model, tmp_path, save_traces=False)
+    linked, _ = link_in_place(original, tmp_path)
+
+    assert_runs_the_op(Loaded(linked), model)
     with pytest.raises(ValueError, match="could not be initialized"):
         tf_keras.models.load_model(linked)

@@ -106,9 +106,18 @@ def test_anything_else_is_refused_with_the_next_step(files, named, message, tmp_
         read_model(tmp_path / named)
 
 
-def test_a_path_that_tensorflow_cannot_read_is_not_called_damaged(lookup):
-    with pytest.raises(RefusalError, match="brackets"):
-        entry_points(read_model(lookup.rename(lookup.with_name("run [2]"))).graphs[0])
+@pytest.mark.parametrize("name", ["run [2]", "runs\\2"])
+def test_a_path_that_tensorflow_cannot_read_is_not_called_damaged(name, lookup):
+    moved = lookup.rename(lookup.with_name(name))
+    with pytest.raises((tf.errors.OpError, FileNotFoundError)):
+        tf.saved_model.load(moved)
+    with pytest.raises(RefusalError, match="for a pattern"):
+        entry_points(read_model(moved).graphs[0])
+
+
+def test_other_wildcards_in_a_path_do_no_harm(lookup):
+    (graph,) = read_model(lookup.rename(lookup.with_name("best? *"))).graphs
+    assert values(graph, entry_points(graph)[0])["bias"].tolist() == [0.5, -0.5]
 
 
 def test_a_broken_link_is_named(lookup):

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import signal
+import stat
 import sys
 import warnings
 from pathlib import Path
@@ -138,6 +139,16 @@ def test_a_failing_disk_leaves_everything_as_it_was(code, edited, lookup, tmp_pa
         with pytest.raises(RefusalError, match=os.strerror(code)):
             write()
         assert contents(tmp_path) == before
+
+
+def test_a_file_system_that_cannot_flush_folders_is_written_to(edited, tmp_path, monkeypatch):
+    def flush_files_only(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setattr(os, "fsync", flush_files_only)
+    write_model(edited, tmp_path / "out")
+    assert read_model(tmp_path / "out").proto == edited.proto
 
 
 def killed_at(step, write):
