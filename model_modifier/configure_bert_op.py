@@ -111,6 +111,9 @@ def _parser() -> argparse.ArgumentParser:
     group = parser.add_argument_group("settings")
     _add_switch(group, "quantization", "q", "run the dense products in int8")
     _add_switch(group, "bfloat16", "b", "run whatever is not int8 in bfloat16")
+    group.add_argument(
+        "--float-layers", type=_layers, metavar="N,N", help="leave these layers, counted from 0, out of int8; or none"
+    )
     _add_switch(group, "skip-padding", None, "give zeros at padded positions, which the caller ignores")
     group.add_argument("-s", "--max-seq-len", type=int, metavar="N", help="refuse longer input; 0 means no limit")
     group.add_argument(
@@ -135,6 +138,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     group.add_argument("-m", "--mask-type", metavar="DTYPE", help="the dtype of the model's mask, such as int32")
     return parser
+
+
+def _layers(text: str) -> tuple[int, ...]:
+    try:
+        return () if text == "none" else tuple(sorted({int(layer) for layer in text.split(",")}))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a list of layers, such as 0,11, nor `none`") from None
 
 
 def _add_switch(group: argparse._ArgumentGroup, name: str, letter: str | None, meaning: str) -> None:

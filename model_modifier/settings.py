@@ -2,14 +2,14 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import Model
+from model_modifier.model.op_defs import attribute
 
 OP = "BertOp"
-MAX_SEQ_LEN_LIMIT = 2**31 - 1
+_LARGEST_NUMBER = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,14 @@ class Settings:
     skip_padding: bool | None = None
     max_seq_len: int | None = None
     """Longer input is refused; 0 means no limit."""
+    float_layers: tuple[int, ...] | None = None
+    """The layers of each op, counted from 0, that `quantization` leaves in float."""
 
     def __post_init__(self) -> None:
-        if self.max_seq_len is not None and not 0 <= self.max_seq_len <= MAX_SEQ_LEN_LIMIT:
+        if self.max_seq_len is not None and not 0 <= self.max_seq_len <= _LARGEST_NUMBER:
             raise RefusalError(f"The longest sequence cannot be {self.max_seq_len}. Give a length, or 0 for no limit.")
+        if any(not 0 <= layer <= _LARGEST_NUMBER for layer in self.float_layers or ()):
+            raise RefusalError(f"The float layers cannot be {self.float_layers}. Count the layers from 0.")
 
     @classmethod
     def of(cls, node: NodeDef) -> "Settings":
@@ -33,6 +37,7 @@ class Settings:
             bfloat16=attribute(node, "use_bfloat16").b,
             skip_padding=attribute(node, "skip_padding").b,
             max_seq_len=attribute(node, "max_seq_len").i,
+            float_layers=tuple(attribute(node, "float_layers").list.i),
         )
 
     def over(self, base: "Settings") -> "Settings":
@@ -43,19 +48,21 @@ class Settings:
         wanted = self.over(Settings.of(node))
         if wanted == Settings.of(node):
             return
-        held = precisions(node) if is_compact(node) else None
+        held = precisions(node) if is_compact(node) else []
         node.attr["quantization"].b = wanted.quantization
         node.attr["use_bfloat16"].b = wanted.bfloat16
         node.attr["skip_padding"].b = wanted.skip_padding
         node.attr["max_seq_len"].i = wanted.max_seq_len
-        if held and precisions(node) != held:
-            raise RefusalError(
-                f"This compact model holds its weights in {precision_name(held)} only, so it cannot run in "
-                f"{precision_name(precisions(node))}. Run `replace` on the original model for that precision."
-            )
+        node.attr["float_layers"].list.i[:] = wanted.float_layers
+        for stored, asked in zip(held, precisions(node), strict=False):
+            if asked != stored:
+                raise RefusalError(
+                    f"This compact model holds a layer's weights in {stored} only, so it cannot run in {asked}. "
+                    "Run `replace` on the original model for that precision."
+                )
 
 
-DEFAULTS = Settings(quantization=False, bfloat16=False, skip_padding=False, max_seq_len=0)
+DEFAULTS = Settings(quantization=False, bfloat16=False, skip_padding=False, max_seq_len=0, float_layers=())
 
 
 def bert_ops(model: Model) -> list[NodeDef]:
@@ -72,17 +79,12 @@ def apply_settings(model: Model, settings: Settings) -> None:
         settings.apply(node)
 
 
-def attribute(node: NodeDef, name: str) -> AttrValue:
-    """Reads an attribute that may be left out. Indexing would add an empty one to the node, which no longer loads."""
-    return node.attr.get(name, AttrValue())
-
-
 def is_compact(node: NodeDef) -> bool:
     return bool(attribute(node, "compact_layers").list.i)
 
 
 def precisions(node: NodeDef) -> list[str]:
-    """The precision of each layer."""
+    """The precision of each layer, as the op works it out when it is not calibrating."""
     floating = "bfloat16" if attribute(node, "use_bfloat16").b else "fp32"
     usual = "int8" if attribute(node, "quantization").b else floating
     float_layers = set(attribute(node, "float_layers").list.i)

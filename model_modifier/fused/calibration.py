@@ -14,12 +14,13 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import Checkpoint, Model, Variable
+from model_modifier.model.op_defs import attribute
 from model_modifier.model.sources import input_sources
-from model_modifier.settings import OP, attribute, bert_ops, is_compact
+from model_modifier.settings import OP, bert_ops, is_compact
 
 FORMAT_VERSION = 1
 _RECORDING = ("calibrate", "quant_factors_path", "calibration_key")
-_BUILT_IN = ("channel_means", "channel_deviations", "float_layers")
+_BUILT_IN = ("channel_means", "channel_deviations")
 _SIZES = ("num_layers", "hidden_size", "num_heads", "head_size", "intermediate_size")
 
 log = logging.getLogger(__name__)
@@ -117,7 +118,11 @@ def _keyed_nodes(model: Model) -> list[tuple[str, NodeDef]]:
             f"{model.path} is compact, and no longer holds the fp32 weights that calibration needs. "
             "Calibrate the full model, then make it compact with `configure_bert_op --compact -o OUT`."
         )
-    stored_hash = cache(lambda checkpoint, variable: _hash(Checkpoint.value(checkpoint, variable)))
+
+    @cache
+    def stored_hash(checkpoint: Checkpoint, variable: Variable) -> bytes:
+        return _hash(checkpoint.value(variable))
+
     hashes: dict[int, set[bytes]] = defaultdict(set)
     for graph in model.graphs:
         for node, sources in input_sources(graph, OP):

@@ -11,11 +11,12 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from model_modifier.errors import RefusalError
 from model_modifier.model import Graph, Model, Variable
 from model_modifier.model.edges import ancestors, is_control
-from model_modifier.model.entry_points import loose_ends
+from model_modifier.model.frozen import loose_ends, set_up_nodes
+from model_modifier.model.op_defs import attribute
 from model_modifier.model.pruning import keep_nodes
 from model_modifier.model.serving import ServingGraph, serving_model
 from model_modifier.model.sources import Source, source_of
-from model_modifier.settings import OP, attribute, bert_ops, is_compact
+from model_modifier.settings import OP, bert_ops, is_compact
 
 _ABOUT_ROWS = ("num_masks", "num_row_masks", "first_row_only", "skip_padding", "mask_kinds", "mask_values")
 _ABOUT_FP32_WEIGHTS = ("weight_views", "channel_means", "channel_deviations")
@@ -41,7 +42,8 @@ def compact(model: Model) -> Model:
 
 
 def _compact_frozen(graph: Graph, packer: "_Packer") -> None:
-    ends = [tensor for end in loose_ends(graph) for tensor in end.values()]
+    inputs, outputs = loose_ends(graph)
+    ends = [*inputs, *outputs, *set_up_nodes(graph)]
     added = set()
 
     def add_constant(key: str, value: np.ndarray) -> str:

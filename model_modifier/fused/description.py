@@ -6,8 +6,9 @@ from pathlib import Path
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.fused import calibration
+from model_modifier.model.op_defs import attribute
 from model_modifier.ops import kernel_path
-from model_modifier.settings import Settings, attribute, is_compact, precision_name, precisions
+from model_modifier.settings import Settings, is_compact, precision_name, precisions
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Description:
         lines = {
             "quantization": _switch(self.settings.quantization),
             "bfloat16": _switch(self.settings.bfloat16),
+            "float layers": ", ".join(map(str, self.settings.float_layers or ())) or "none",
             "skip padding": _switch(self.settings.skip_padding),
             "max seq len": self.settings.max_seq_len or "no limit",
             "calibration": recording or ("built in" if self.calibrated else "none"),

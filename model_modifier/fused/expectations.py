@@ -11,7 +11,8 @@ from model_modifier.model import Graph, Model
 from model_modifier.model.calls import nodes_behind
 from model_modifier.model.edges import node_of
 from model_modifier.model.entry_points import session_ends
-from model_modifier.settings import OP, attribute, bert_ops
+from model_modifier.model.op_defs import attribute
+from model_modifier.settings import OP, bert_ops
 
 _ACTIVATION_NAMES = {"gelu_erf": "gelu", "gelu_new": "gelu_tanh", "quick_gelu": "gelu_sigmoid", "swish": "silu"}
 
@@ -61,8 +62,8 @@ def _layer_counts(graph: Graph) -> set[int]:
 def _mask_types(graph: Graph) -> set[int]:
     nodes = graph.top_level()
     fed = [each for inputs, _ in session_ends(graph).values() for each in inputs.items()]
-    types = {name: attribute(nodes[node_of(tensor)], "dtype").type for name, tensor in fed}
-    named = {attribute(nodes[node_of(tensor)], "dtype").type for name, tensor in fed if "mask" in name.lower()}
+    types = [(name, attribute(nodes[node_of(tensor)], "dtype").type) for name, tensor in fed]
+    named = {dtype for name, dtype in types if "mask" in name.lower()}
     # Where no input says that it is the mask, as with tf.Example, any type that the graph converts from may be.
     casts = {attribute(node, "SrcT").type for node in graph.nodes() if node.op == "Cast"}
-    return (named or {*types.values(), *casts}) - {0, tf.string.as_datatype_enum}
+    return (named or {dtype for _, dtype in types} | casts) - {0, tf.string.as_datatype_enum}

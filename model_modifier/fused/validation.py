@@ -9,12 +9,13 @@ from pathlib import Path
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.python.framework import op_def_registry
 
 import model_modifier
 from model_modifier.errors import RefusalError
+from model_modifier.model.destination import real_path
+from model_modifier.model.op_defs import attribute, op_def
 from model_modifier.ops import op_library_path
-from model_modifier.settings import OP, attribute
+from model_modifier.settings import OP
 
 _ASK = "import sys, model_modifier.fused.validation as v; print(v.objection(sys.stdin.buffer.read()), end='')"
 
@@ -22,8 +23,11 @@ _ASK = "import sys, model_modifier.fused.validation as v; print(v.objection(sys.
 def validate(nodes: Iterable[NodeDef], library: Path | None = None) -> None:
     """Builds each node's kernel, without running it. `library` is another build than the package's own."""
     probe = _probe(nodes).SerializeToString()
-    is_own = library is None or library.samefile(op_library_path())
-    if cause := objection(probe) if is_own else _objection_of(library, probe):
+    if library is None or real_path(library) == real_path(Path(op_library_path())):
+        cause = objection(probe)
+    else:
+        cause = _objection_of(library, probe)
+    if cause:
         raise RefusalError(f"{library or 'The op'} does not accept the model: {cause}")
 
 
@@ -47,8 +51,10 @@ def objection(serialised_probe: bytes) -> str:
     """Why the op in this process rejects the probe, or nothing."""
     probe = GraphDef.FromString(serialised_probe)
     nodes = [node for node in probe.node if node.op == OP]
+    definition = op_def(OP)
+    assert definition is not None
     # TensorFlow only logs an attribute that it does not know, and runs without it.
-    if unknown := {name for node in nodes for name in node.attr} - {attr.name for attr in op_def_registry.get(OP).attr}:
+    if unknown := {name for node in nodes for name in node.attr} - {attr.name for attr in definition.attr}:
         return f"it has no attribute {', '.join(sorted(unknown))}. Use a newer build of model-modifier."
     try:
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
@@ -61,10 +67,10 @@ def objection(serialised_probe: bytes) -> str:
     return ""
 
 
-def _objection_of(library: Path | None, probe: bytes) -> str:
+def _objection_of(library: Path, probe: bytes) -> str:
     """A process can register an op only once, so another build is asked in a process of its own."""
     search_path = [str(Path(model_modifier.__file__).parents[1]), *sys.path]
-    variables = {"MODEL_MODIFIER_OP_LIBRARY": os.path.abspath(str(library)), "PYTHONPATH": os.pathsep.join(search_path)}
+    variables = {"MODEL_MODIFIER_OP_LIBRARY": str(library.absolute()), "PYTHONPATH": os.pathsep.join(search_path)}
     asked = subprocess.run([sys.executable, "-c", _ASK], input=probe, capture_output=True, env=os.environ | variables)
     if asked.returncode:
         last_line = asked.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -99,11 +99,37 @@ def test_a_compact_model_refuses_what_it_no_longer_holds(fused, tmp_path):
     configure(fused, Changes(INT8, compact=True), output=small)
 
     for changes in (Changes(Settings(quantization=False)), Changes(reset=True)):
-        with pytest.raises(RefusalError, match="holds its weights in int8 only, so it cannot run in fp32"):
+        with pytest.raises(RefusalError, match="holds a layer's weights in int8 only, so it cannot run in fp32"):
             configure(small, changes)
     with pytest.raises(RefusalError, match="no longer holds the fp32 weights"):
         configure(small, Changes(calibrate=True, quant_factors_path=tmp_path / "ranges"))
     assert configure(small, Changes(Settings(max_seq_len=64)))[0].settings.max_seq_len == 64
+
+
+def test_a_compact_model_keeps_the_precision_of_each_layer(fused, tmp_path):
+    small = tmp_path / "small"
+    configure(fused, Changes(Settings(quantization=True, float_layers=(1,))))
+    configure(fused, Changes(compact=True), output=small)
+
+    assert_same_answers(InSession(fused), InSession(small), batches(8), tolerance=0)
+    for changes in (Changes(Settings(float_layers=(0,))), Changes(INT8, reset=True)):
+        with pytest.raises(RefusalError, match="so it cannot run in"):
+            configure(small, changes)
+
+
+@pytest.mark.parametrize("is_anonymous", [False, True])
+def test_a_table_whose_contents_would_be_lost_is_refused(is_anonymous, tmp_path):
+    module = module_of(Encoder())
+    module.table = tf.lookup.experimental.MutableHashTable(
+        tf.int32, tf.int32, 0, experimental_is_anonymous=is_anonymous
+    )
+    module.table.insert([4], [5])
+    serve = tf.function(lambda ids, mask: module.inner(tf.reshape(module.table.lookup(ids), tf.shape(ids)), mask))
+    signature = serve.get_concrete_function(*module.serve.input_signature)
+    tf.saved_model.save(module, str(tmp_path / "module"), signatures=signature)
+
+    with pytest.raises(RefusalError, match="keeps its contents in the checkpoint"):
+        replace(tmp_path / "module", tmp_path / "small", compact=True, check=False)
 
 
 def test_compact_weights_need_a_folder_of_their_own(fused, tmp_path):

@@ -43,10 +43,10 @@ def test_without_flags_it_prints_and_writes_nothing(fused, capsys):
 def test_settings_that_are_not_named_stay_until_a_reset(fused):
     before = contents(fused)
     for flags, expected in (
-        (["-q", "-s", 64], Settings(True, False, False, 64)),
-        (["--bfloat16", "--skip-padding"], Settings(True, True, True, 64)),
-        (["-Q"], Settings(False, True, True, 64)),
-        (["-r", "-q"], Settings(True, False, False, 0)),
+        (["-q", "-s", 64], Settings(True, False, False, 64, ())),
+        (["--bfloat16", "--skip-padding", "--float-layers", "1,0"], Settings(True, True, True, 64, (0, 1))),
+        (["-Q"], Settings(False, True, True, 64, (0, 1))),
+        (["-r", "-q"], Settings(True, False, False, 0, ())),
         (["--reset"], DEFAULTS),
     ):
         run(fused, *flags)
@@ -61,6 +61,26 @@ def test_a_precision_takes_effect_and_can_be_undone(on, off, fused):
     assert 0 < np.abs(answer(fused) - exact).max() < 0.2
     run(fused, off)
     np.testing.assert_array_equal(answer(fused), exact)
+
+
+@pytest.mark.parametrize(("flag", "floating"), [("-B", "fp32"), ("-b", "bfloat16")])
+def test_float_layers_run_in_the_precision_that_is_reported(flag, floating, fused):
+    run(fused, flag)
+    in_float, found = answer(fused), {}
+    for layers in ("0,1", "1", "none"):
+        run(fused, "-q", "--float-layers", layers)
+        found[configure(fused)[0].precisions] = answer(fused).tobytes()
+
+    assert list(found) == [(floating, floating), ("int8", floating), ("int8", "int8")]
+    assert found[floating, floating] == in_float.tobytes()
+    assert len(set(found.values())) == 3
+
+
+@pytest.mark.parametrize(("layers", "message"), [("2", "layer 2, which is not there"), ("0,-1", "from 0")])
+def test_a_float_layer_that_is_not_there_is_refused(layers, message, fused):
+    with pytest.raises(RefusalError, match=message):
+        run(fused, "-q", "--float-layers", layers)
+    assert stored(fused) == DEFAULTS
 
 
 def test_skip_padding_gives_zeros_at_padded_positions(fused):
