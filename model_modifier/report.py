@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 
-_ROWS = {
+ROWS = {
     "all": "all, padded ones included",
     "first": "the first of each sequence",
     "unmasked": "the unmasked ones",
@@ -35,11 +35,11 @@ class Encoder:
 
     def __str__(self) -> str:
         lines = [
-            f"{_count(self.layers, 'layer')} in one BertOp ({self.precision}): hidden size {self.hidden_size}, "
-            f"{_count(self.num_heads, 'head')} of {self.head_size}, intermediate size {self.intermediate_size}, "
+            f"{counted(self.layers, 'layer')} in one BertOp ({self.precision}): hidden size {self.hidden_size}, "
+            f"{counted(self.num_heads, 'head')} of {self.head_size}, intermediate size {self.intermediate_size}, "
             f"{self.activation}, norm {'before' if self.norm_first else 'after'} each sublayer",
             f"  masks: {', '.join(self.masks) or 'none'}",
-            f"  rows read: {_ROWS[self.rows]}",
+            f"  rows read: {ROWS[self.rows]}",
             f"  numeric check: {_checked(self.error)}",
         ]
         if self.precision_error is not None:
@@ -56,7 +56,7 @@ class Replacement:
     error: float | None
 
     def __str__(self) -> str:
-        return f"{_count(self.count, 'subgraph')} replaced by {self.op}\n  numeric check: {_checked(self.error)}"
+        return f"{counted(self.count, 'subgraph')} replaced by {self.op}\n  numeric check: {_checked(self.error)}"
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Report:
         return "\n".join([*sections, *(f"Note: {note}" for note in self.notes), f"Wrote {self.output}"])
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 

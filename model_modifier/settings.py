@@ -93,3 +93,10 @@ def precisions(node: NodeDef) -> list[str]:
 
 def precision_name(layers: list[str]) -> str:
     return " and ".join(dict.fromkeys(layers))
+
+
+def rows_read(node: NodeDef) -> str:
+    """What the graph proves ("first", "unmasked", "first and unmasked") or else the user states ("attended", "all")."""
+    proven = {"first": attribute(node, "first_row_only").b, "unmasked": attribute(node, "num_row_masks").i}
+    stated = "attended" if attribute(node, "skip_padding").b else "all"
+    return " and ".join(rows for rows, holds in proven.items() if holds) or stated

@@ -8,7 +8,8 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from model_modifier.fused import calibration
 from model_modifier.model.op_defs import attribute
 from model_modifier.ops import kernel_path
-from model_modifier.settings import Settings, is_compact, precision_name, precisions
+from model_modifier.report import ROWS, counted
+from model_modifier.settings import Settings, is_compact, precision_name, precisions, rows_read
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Description:
             num_attention_heads=attribute(node, "num_heads").i,
             intermediate_size=attribute(node, "intermediate_size").i,
             activation=attribute(node, "activation").s.decode(),
-            rows=_rows(node),
+            rows=rows_read(node),
             settings=Settings.of(node),
             precisions=tuple(precisions(node)),
             compact=is_compact(node),
@@ -53,21 +54,16 @@ class Description:
             "max seq len": self.settings.max_seq_len or "no limit",
             "calibration": recording or ("built in" if self.calibrated else "none"),
             "compact": "yes" if self.compact else "no",
-            "rows read": self.rows,
+            "rows read": ROWS[self.rows],
             "runs in": f"{precision_name(running)}, here on {', '.join(kernel_path(each) for each in running)}",
         }
         heading = (
-            f"BertOp: {self.layers} layer{'s' * (self.layers != 1)}, hidden size {self.hidden_size}, "
-            f"{self.num_attention_heads} heads, intermediate size {self.intermediate_size}, {self.activation}"
+            f"BertOp: {counted(self.layers, 'layer')}, hidden size {self.hidden_size}, "
+            f"{counted(self.num_attention_heads, 'head')}, intermediate size {self.intermediate_size}, "
+            f"{self.activation}"
         )
         return "\n".join([heading, *(f"  {name + ':':<14}{value}" for name, value in lines.items())])
 
 
 def _switch(on: bool | None) -> str:
     return "on" if on else "off"
-
-
-def _rows(node: NodeDef) -> str:
-    proven = {"the first": attribute(node, "first_row_only").b, "those in a mask": attribute(node, "num_row_masks").i}
-    stated = "all but padding" if attribute(node, "skip_padding").b else "all"
-    return " and ".join(rows for rows, holds in proven.items() if holds) or stated

@@ -14,6 +14,10 @@ def callee(node: NodeDef) -> str:
     return node.attr["f"].func.name if node.op in ("PartitionedCall", "StatefulPartitionedCall") else node.op
 
 
+def top_level_calls(graph: Graph, function: str) -> list[NodeDef]:
+    return [node for node in graph.graph_def.node if callee(node) == function]
+
+
 def function_attributes(node: NodeDef) -> Iterator[NameAttrList]:
     """Each place at which the node's attributes name a function."""
     for attr in node.attr.values():

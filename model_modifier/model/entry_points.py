@@ -47,12 +47,12 @@ def entry_points(graph: Graph) -> list[EntryPoint]:
     """The signatures, then the other traced functions. Refuses variables that are missing or do not fit."""
     try:
         found = list(_traced_functions(graph, graph.objects) if graph.objects else _session_signatures(graph))
-    except (LookupError, ValueError) as error:
+        for variable in dict.fromkeys(variable for entry in found for variable in entry.variables.values()):
+            graph.checkpoint.verify(variable)
+    except (LookupError, TypeError, ValueError) as error:
         raise RefusalError(
             f"The model is damaged: it refers to a part that it does not hold ({error}). Export it again."
         ) from error
-    for variable in dict.fromkeys(variable for entry in found for variable in entry.variables.values()):
-        graph.checkpoint.verify(variable)
     return sorted(found, key=lambda entry: entry.kind.value)
 
 

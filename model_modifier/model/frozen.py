@@ -37,7 +37,9 @@ def set_up_nodes(graph: Graph) -> list[str]:
 def dtype_of(node: NodeDef, port: int) -> int:
     dtypes = output_dtypes(node)
     if port >= len(dtypes):
-        raise RefusalError(f"The node {node.name} ({node.op}) has no output {port} of a known type. Name another.")
+        raise RefusalError(
+            f"{node.name} ({node.op}) has no output {port} of a known type. Name another with --outputs."
+        )
     return dtypes[port]
 
 

@@ -12,11 +12,12 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 
 from model_modifier.errors import RefusalError
-from model_modifier.model.calls import callee, functions_reached
+from model_modifier.model.arguments import add_handle_argument, drop_unused_arguments
+from model_modifier.model.calls import functions_reached, top_level_calls
 from model_modifier.model.checkpoint import Variable
 from model_modifier.model.edges import ancestors, node_of, tensors_of, unused_name
 from model_modifier.model.entry_points import EntryPoint, Kind, entry_points
-from model_modifier.model.pruning import drop_functions, drop_unused_arguments, keep_nodes
+from model_modifier.model.pruning import drop_functions, keep_nodes
 from model_modifier.model.resources import make_resources
 from model_modifier.model.stored import SET_UP_COLLECTION, Graph, Model
 
@@ -34,24 +35,13 @@ class ServingGraph:
         self.signatures = [entry for entry in entry_points(graph) if entry.kind == Kind.SIGNATURE]
         self._added: dict[str, np.ndarray] = {}
 
-    def add_weight(self, key: str, value: np.ndarray, function: FunctionDef | None) -> str:
-        """The name of a new variable's handle, at the top level or in a signature's function."""
+    def add_weight(self, key: str, value: np.ndarray, function: FunctionDef | None) -> None:
+        """Makes `key` the name of a variable's handle, at the top level and in `function`, if that is given."""
         if key not in self._added:
             self._added[key] = value
             self.graph.graph_def.node.add(name=key, op="VarHandleOp")
         if function is not None and all(argument.name != key for argument in function.signature.input_arg):
-            handle = {
-                "dtype": tf.as_dtype(value.dtype).as_datatype_enum,
-                "shape": tf.TensorShape(value.shape).as_proto(),
-            }
-            function.signature.input_arg.add(name=key, type=tf.resource.as_datatype_enum, handle_data=[handle])
-            if "_input_shapes" in function.attr:
-                function.attr["_input_shapes"].list.shape.add()
-            for call in self.graph.graph_def.node:
-                if callee(call) == function.signature.name:
-                    call.input.insert(len(call.attr["Tin"].list.type), key)
-                    call.attr["Tin"].list.type.append(tf.resource.as_datatype_enum)
-        return key
+            add_handle_argument(self.graph, function, key, tf.TensorSpec(value.shape, value.dtype))
 
     def finish(self) -> dict[str, np.ndarray]:
         """Drops all that the signatures do not need. Returns what the checkpoint must hold, by key."""
@@ -62,9 +52,10 @@ class ServingGraph:
         self._prune()
         needed = {name: variable for name, variable in saved.items() if name in self.graph.top_level()}
         make_resources(self.graph, needed)
-        keys = {name: f"{each.key}{each.origin or ''}" for name, each in needed.items()} | {k: k for k in self._added}
+        # The parts of a partitioned variable share a key, and are saved apart.
+        keys = {name: f"{each.key}{each.origin or ''}" for name, each in needed.items()}
         values = {keys[name]: self.graph.checkpoint.value(each) for name, each in needed.items()} | self._added
-        self._declare(keys, values)
+        self._declare(keys | {key: key for key in self._added}, values)
         return values
 
     def _saved_variables(self) -> dict[str, Variable]:
@@ -81,8 +72,7 @@ class ServingGraph:
         arguments = self.graph.functions()[str(entry.function)].signature.input_arg
         return {
             node_of(tensor): entry.variables[argument.name]
-            for call in self.graph.graph_def.node
-            if callee(call) == entry.function
+            for call in top_level_calls(self.graph, str(entry.function))
             for tensor, argument in zip(call.input, arguments, strict=False)
             if argument.name in entry.variables
         }

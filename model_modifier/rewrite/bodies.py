@@ -87,10 +87,12 @@ class BodyRewriter:
 
     def _replace(self, body: Body, ledger: Ledger) -> None:
         """The literal form comes second, and finds an extracted pattern where the full one groups it otherwise."""
-        own, done = set(body.nodes), []
+        own = set(body.nodes)
+        done = []
         for is_literal in (False, True):
             form, findings = search_form(body, self.recipe.pattern.root, is_literal=is_literal)
-            emitter, found = Emitter(body, form, "replaced"), []
+            emitter = Emitter(body, form, "replaced")
+            found = []
             self._record(findings, ledger)
             for occurrence in (each for each in findings.occurrences if each.nodes <= own):
                 with self._or_left(occurrence, ledger):

@@ -67,7 +67,9 @@ class GraphRewriter:
                 ledger.left.append(_compiled(name))
             elif self._rewrite(body := read_function(self._library, name, by_function[name]), ledger):
                 self._new[name] = as_function(body, function)
-        originals, self._library.functions = self._library.functions, self._library.functions | self._new
+        # A function that passes on another's results is fused by inlining the other's new body.
+        originals = self._library.functions
+        self._library.functions = originals | self._new
         for name, source in sources.items():
             if name != source and source in self._new:
                 self._new[name] = as_function(read_function(self._library, name), originals[name])
@@ -82,8 +84,8 @@ class GraphRewriter:
         if callee is None or callee.signature.name not in entries:
             return name
         passed_on = {each for node in function.node_def for each in node.input if each.startswith(f"{calls[0].name}:")}
-        counts = {len(passed_on), len(function.ret), len(callee.ret)}
-        return self._source(callee.signature.name, entries) if len(counts) == 1 else name
+        passes_all = len(passed_on) == len(function.ret) == len(callee.ret)
+        return self._source(callee.signature.name, entries) if passes_all else name
 
     def _rewrite(self, body: Body, ledger: Ledger, depth: int = 0) -> bool:
         """Returns whether anything changed."""

@@ -61,6 +61,10 @@ def assert_fuses(original, runs, rows, **options):
         slow("TFRobertaPreLayerNormForSequenceClassification", {}, FIRST),
         ("TFDebertaV2Model", {"relative_attention": False}, ALL),
         ("TFCLIPTextModel", {"eos_token_id": 2}, ALL),
+        slow("TFCamembertModel", {}, ALL),
+        slow("TFLayoutLMModel", {}, ALL),
+        slow("TFRemBertModel", {"input_embedding_size": 8}, ALL),
+        slow("TFGPT2Model", {"use_cache": False}, ALL),
     ],
 )
 def test_a_text_encoder_fuses_into_one_op(class_name, settings, rows, tmp_path):

@@ -153,6 +153,13 @@ def test_flipped_bytes_give_a_model_or_a_refusal(lookup):
     assert 0 < refusals < 500
 
 
+def test_a_variable_of_no_type_is_refused(lookup):
+    (graph,) = read_model(lookup).graphs
+    next(saved for saved in graph.objects.nodes if saved.HasField("variable")).variable.ClearField("dtype")
+    with pytest.raises(RefusalError, match="damaged"):
+        entry_points(graph)
+
+
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
