@@ -1,6 +1,9 @@
-"""Reads a function or a top-level graph into a `Body`, with the bodies of the functions that it calls."""
+"""Reads a function or a top-level graph into a `Body`, with the bodies of the functions that it calls.
 
-from collections.abc import Iterable, Mapping, Sequence
+A call inside one of TensorFlow 1's loops or conditionals stays a call, since its constants would fall outside them.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -8,6 +11,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.errors import RefusalError
 from model_modifier.graph.body import ARGUMENT, VARIABLE_READERS, Body, Node, Tensor, in_order
+from model_modifier.graph.control_flow import rename_loop, under_control_flow
 from model_modifier.model import EntryPoint, Graph, calls
 from model_modifier.model.edges import ancestors, is_control, node_of, port_of, unused_name
 from model_modifier.model.op_defs import op_def
@@ -94,12 +98,15 @@ def read_top_level(library: Library, graph: Graph, entries: Sequence[EntryPoint]
             nodes[name].variable = variable
         for fed in (tensor(name).node for name in entry.inputs.values()):
             fed.is_fed, fed.constant = True, None
-    for name, node in nodes.items():
+    for node in nodes.values():
         node.inputs = [tensor(each) for each in node.stored.input if not is_control(each)]
         node.controls = [tensor(each).node for each in node.stored.input if is_control(each)]
+    conditional = under_control_flow(in_order(nodes.values()))
+    for node in nodes.values():
         callee = library.inlinable_callee(node.stored)
+        is_plain = node.name in needed and not node.is_fed and node not in conditional
         # Only an op's definition tells which numbered output a function's reference to it means.
-        if callee and name in needed and not node.is_fed and callee.signature.output_arg and reader.knows(callee):
+        if callee and is_plain and callee.signature.output_arg and reader.knows(callee):
             reader.inline_by_name(node, callee)
     collections = graph.meta_graph.collection_def.values() if graph.meta_graph else ()
     listed = (node_of(name) for collection in collections for name in collection.node_list.value)
@@ -181,18 +188,22 @@ class _Reader:
             return results[node][_position(self._result_names(node), port, node)]
 
         effects = [_named(nodes, name) for _, name in sorted(function.control_ret.items())]
-        for node in self._sorted(nodes, function):
+        ordered = self._sorted(nodes, function)
+        conditional = under_control_flow(ordered)
+        waiting: set[Node] = set()
+        for node in ordered:
             references = node.stored.input
             node.inputs = [tensor(each) for each in references if not is_control(each)]
             node.controls = [nodes[node_of(each)] for each in references if is_control(each)]
+            callee = None if node in conditional else self._library.inlinable_callee(node.stored)
             if call:
-                self._adopt(node, call)
-            if callee := self._library.inlinable_callee(node.stored):
+                self._adopt(node, call, waiting, is_inlined=callee is not None)
+            if callee:
                 inner = self.function(callee, node.inputs, node)
                 results[node] = inner.results
                 node.op, node.inputs, node.controls = "NoOp", [], node.controls + inner.effects
                 effects += [node] if inner.effects else []
-            elif _has_effect(node):
+            elif _has_effect(node) and node not in conditional:
                 effects.append(node)
             self.nodes.append(node)
         returned = [tensor(function.ret.get(each.name, each.name)) for each in function.signature.output_arg]
@@ -203,7 +214,7 @@ class _Reader:
         return _Frame(returned, list(dict.fromkeys(effects)))
 
     @staticmethod
-    def _sorted(nodes: Mapping[str, Node], function: FunctionDef) -> Iterable[Node]:
+    def _sorted(nodes: Mapping[str, Node], function: FunctionDef) -> list[Node]:
         own = {each.name: nodes[each.name] for each in function.node_def}
         if len(own) != len(function.node_def):
             raise RefusalError(f"The function {function.signature.name} has two nodes of one name. Export it again.")
@@ -212,11 +223,19 @@ class _Reader:
             node.controls = [own[name] for name in names if _named(nodes, name) is own.get(name)]
         return in_order(own.values())
 
-    def _adopt(self, node: Node, call: Node) -> None:
+    def _adopt(self, node: Node, call: Node, waiting: set[Node], *, is_inlined: bool) -> None:
+        """`waiting` collects the nodes that wait for what the call waits for.
+
+        Only the first of them are told to, since no edge may enter a loop but through its `Enter` nodes.
+        """
         node.name = self._claim(f"{call.name}/{node.name}")
         node.device = node.device or call.device
-        if node.constant is None:
+        rename_loop(node, call.name)
+        if not is_inlined and not waiting.isdisjoint(node.predecessors()):
+            waiting.add(node)
+        elif node.constant is None:
             node.controls += call.controls
+            waiting.add(node)
 
     def _result_names(self, call: Node) -> list[str]:
         callee = self._library.callee(call.stored)

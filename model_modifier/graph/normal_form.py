@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Container, Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from model_modifier.graph import ops
 from model_modifier.graph.algebra import Algebra
 from model_modifier.graph.body import SHAPE_READERS, VARIABLE_READERS, Node, Tensor
 from model_modifier.graph.constants import element_count, vector
+from model_modifier.graph.control_flow import under_control_flow
 from model_modifier.graph.layout import Value
 from model_modifier.graph.lowering import Lowering
 from model_modifier.graph.movement import MOVES
@@ -49,8 +50,8 @@ class NormalForm:
         self.algebra = Algebra()
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)
         """The nodes that read more of a tensor than its shape."""
-        self.opaque = _under_control_flow(nodes)
-        """The nodes whose results are taken as given."""
+        self.opaque = under_control_flow(nodes)
+        """The nodes whose results are taken as given. Those under control flow get no values at all."""
         self.writes_variables = any(map(may_write_variables, nodes))
         self._is_literal = is_literal
         self._lowering = Lowering(self.shapes, self.algebra, self.value, is_literal=is_literal)
@@ -168,16 +169,3 @@ class NormalForm:
         attributes = sorted((name, value.SerializeToString()) for name, value in node.attributes().items())
         inputs = [self.value(tensor).content if self.has_value(tensor) else tensor for tensor in node.inputs]
         return node.op, tuple(attributes), tuple(inputs)
-
-
-def _under_control_flow(nodes: Collection[Node]) -> set[Node]:
-    """The nodes inside TensorFlow 1's loops and conditionals. No other node can read them, so they get no values."""
-    if not any(node.op in ("Switch", "RefSwitch") for node in nodes):
-        return set()
-    depths: dict[Node, int] = {}
-    for node in nodes:
-        op = node.op.removeprefix("Ref")
-        is_in_loop = any(each.op in ("LoopCond", "NextIteration") for each in node.producers())
-        change = 0 if is_in_loop else (op in ("Enter", "Switch")) - (op in ("Exit", "Merge"))
-        depths[node] = max(0, max((depths.get(each, 0) for each in node.predecessors()), default=0) + change)
-    return {node for node, depth in depths.items() if depth}

@@ -7,6 +7,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.graph.body import ARGUMENT, Body, Node, Tensor
+from model_modifier.model.edges import colocated_with
 
 
 def as_function(body: Body, original: FunctionDef) -> FunctionDef:
@@ -69,5 +70,4 @@ def _references(node: Node, spell: Callable[[Tensor], str]) -> list[str]:
 
 def _drop_lost_colocations(node: NodeDef, names: Container[str]) -> None:
     if "_class" in node.attr:
-        groups = node.attr["_class"].list.s
-        groups[:] = [group for group in groups if group.removeprefix(b"loc:@").decode(errors="replace") in names]
+        node.attr["_class"].list.s[:] = [f"loc:@{name}".encode() for name in colocated_with(node) if name in names]

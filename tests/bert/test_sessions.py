@@ -9,7 +9,7 @@ from model_modifier.replace import replace
 from tests.exporters.judge import InSession, assert_same_answers, feed, fused_runs, masks, rows_read
 from tests.spellings.checks import assert_fuses, changed, fuse
 from tests.spellings.encoder import Encoder, Spelling
-from tests.spellings.saving import initial_value, save_frozen
+from tests.spellings.saving import initial_value, save_frozen, save_module
 
 v1 = tf.compat.v1
 
@@ -57,6 +57,64 @@ def test_a_layer_inside_an_old_conditional_is_left(tmp_path):
     encoder = changed(layer=lambda self, x: tf.cond(self.length > 3, lambda: Encoder.layer(self, x), lambda: x))
     with pytest.raises(RefusalError, match="Nothing in"):
         replace(save_frozen(encoder, tmp_path), tmp_path / "fused.pb")
+
+
+def halved(x):
+    return tf.function(lambda x: x * 0.5, autograph=False)(x)
+
+
+def in_old_loop(step, x):
+    return tf.while_loop(lambda turn, _: turn < 3, lambda turn, x: (turn + tf.abs(1), step(x)), (0, x))[1]
+
+
+def function_with_old_loop(x):
+    """As a TensorFlow 1 model is, once TensorFlow 2 has loaded it."""
+    with tf.Graph().as_default() as graph:
+        tf.identity(
+            in_old_loop(
+                lambda x: halved(tf.debugging.check_numerics(x, "NaN")), v1.placeholder(tf.float32, x.shape, "x")
+            ),
+            "y",
+        )
+
+    def imported(x):
+        return tf.import_graph_def(graph.as_graph_def(), {"x": x}, ["y:0"])[0]
+
+    return v1.wrap_function(imported, [tf.TensorSpec(x.shape)])
+
+
+def called_twice(x):
+    function = function_with_old_loop(x)
+    return function(x) + function(2 * x)
+
+
+def called_after_a_check(x):
+    function = function_with_old_loop(x)
+    with tf.control_dependencies([tf.debugging.check_numerics(x, "NaN")]):
+        return function(x)
+
+
+CALLS_AND_OLD_CONTROL_FLOW = {
+    "a call in a loop": lambda x: in_old_loop(halved, x),
+    "a loop in a function that is called twice": called_twice,
+    "a loop in a call that waits": called_after_a_check,
+}
+
+
+@pytest.mark.usefixtures("old_control_flow")
+@pytest.mark.parametrize("name", CALLS_AND_OLD_CONTROL_FLOW)
+def test_calls_and_old_control_flow_still_run_together(name, tmp_path):
+    encoder = changed(Spelling(layers=1), outputs=lambda self, x: {"result": CALLS_AND_OLD_CONTROL_FLOW[name](x)})
+    original, fused = InSession(save_frozen(encoder, tmp_path)), InSession(fuse(tmp_path / "frozen.pb"))
+    original.outputs = fused.outputs = {"result": "result:0"}
+
+    assert_same_answers(original, fused, masks(8))
+
+
+@pytest.mark.usefixtures("old_control_flow")
+def test_an_old_loop_in_a_saved_function_still_runs(tmp_path):
+    encoder = changed(Spelling(layers=1), outputs=lambda self, x: {"result": called_twice(x)})
+    assert_fuses(encoder, tmp_path, [1], save=save_module)
 
 
 def test_a_graph_that_also_trains_goes_on_training(tmp_path):
