@@ -91,6 +91,10 @@ REFUSALS = {
         {"norm": lambda self, name, x: centred(x) / tf.add(std(x), 1e-6, "odd") * self.parameter(name, 12)},
         r"node odd(_\d)? \(Add(V2)?\), where it expected .*sqrt\(variance",
     ),
+    "a bias that is computed from the queries": (
+        {"scores": lambda self, q, k: Encoder.scores(self, q, k) + tf.cumsum(Encoder.scores(self, q, q), 3)},
+        "one of its own inputs is computed from",
+    ),
     "softmax axis": ({"softmax": lambda self, s: tf.nn.softmax(s, 2)}, r"Softmax.*expected `max\(scores"),
     "residual": ({"add": lambda self, x, change: 2 * x + change}, r"the same `input` .* as in `residual"),
     "dropout": (
