@@ -38,10 +38,10 @@ def make_windows(tokenizer: Tokenizer, questions: Sequence[Question], length: in
             f"a length of {length} is too short for a question and its context: use {MIN_WINDOW_LENGTH}+"
         )
     windows: list[Window] = []
-    for index, question in enumerate(questions):
-        (encoding,) = tokenizer.encodings([(question.text.strip(), question.context)])
+    encodings = tokenizer.encodings([(question.text.strip(), question.context) for question in questions])
+    for index, encoding in enumerate(encodings):
         if 1 not in encoding.sequence_ids:
-            raise RefusalError(f"the context of question {question.id} has no tokens")
+            raise RefusalError(f"the context of question {questions[index].id} has no tokens")
         windows += _slide(index, encoding, length)
     return windows
 

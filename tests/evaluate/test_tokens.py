@@ -1,4 +1,10 @@
+import json
+
 import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import BertTokenizerFast
 
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.tokens import Tokenizer, Tokens, pad
@@ -16,6 +22,45 @@ def test_a_pair_is_cut_from_its_longer_text_with_a_note(tmp_path, capsys):
     assert tokenizer.encode([("cat", "dog")])[0].segments == [0, 0, 0, 1, 1]
     with pytest.raises(RefusalError, match="no room"):
         tokenizer.encode([("cat", "dog")], 3)
+
+
+@pytest.fixture(scope="module", params=["bert", "roberta"])
+def pipeline(request, tmp_path_factory):
+    pipeline = Tokenizer.load(write_vocabulary(tmp_path_factory.mktemp("vocabulary"))).pipeline
+    if request.param == "roberta":
+        pipeline.post_processor = tokenizers.processors.RobertaProcessing(("[SEP]", 3), ("[CLS]", 2))
+    return pipeline
+
+
+texts = st.lists(st.sampled_from(["cat", "dog", "[SEP]", "xyz"]), max_size=12).map(" ".join)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(texts | st.tuples(texts, texts), st.integers(6, 20))
+def test_text_is_cut_where_the_library_cuts_it(pipeline, text, length):
+    pipeline.enable_truncation(length)
+    (expected,) = pipeline.encode_batch([text])
+    assert Tokenizer.copy_of(pipeline).encode([text], length) == [Tokens(expected.ids, expected.type_ids)]
+
+
+def test_a_pair_of_very_long_texts_is_cut(tmp_path):
+    """The library's own truncation would make 400 million encodings of it."""
+    pair = ("cat " * 40_000, "dog " * 40_000)
+    assert words(Tokenizer.load(write_vocabulary(tmp_path)), pair, 7) == "[CLS] cat cat [SEP] dog dog [SEP]"
+
+
+@pytest.mark.parametrize("options", [{}, {"strip_accents": False}, {"tokenize_chinese_chars": False}])
+def test_a_vocabulary_follows_its_configuration_as_in_transformers(tmp_path, options):
+    theirs = BertTokenizerFast(write_vocabulary(tmp_path), **options)
+    theirs.save_pretrained(tmp_path)
+    assert Tokenizer.load(tmp_path / "vocab.txt").encode(["Café 天气"])[0].ids == theirs("Café 天气").input_ids
+
+
+@pytest.mark.parametrize("config", [{"cls_token": "<s>"}, {"word_tokenizer_type": "mecab"}])
+def test_the_vocabulary_of_another_kind_of_tokenizer_is_refused(tmp_path, config):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(RefusalError, match="is not BERT's"):
+        Tokenizer.load(write_vocabulary(tmp_path))
 
 
 def test_case_follows_the_flag_then_the_configuration_then_the_vocabulary(tmp_path):
