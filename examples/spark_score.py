@@ -14,6 +14,7 @@ from model_modifier.errors import RefusalError
 from model_modifier.evaluate.options import positive_int
 
 try:
+    from py4j.protocol import Py4JJavaError
     from pyspark.errors import PySparkException
     from pyspark.sql import DataFrame, SparkSession, functions
 
@@ -42,7 +43,9 @@ def read_lines(lines: DataFrame) -> DataFrame:
 
 def score_files(spark: SparkSession, args: argparse.Namespace) -> None:
     lines = spark.read.text(args.input)
-    if any(file.lower().endswith(".parquet") for file in lines.inputFiles()):
+    if not (files := lines.inputFiles()):
+        raise RefusalError(f"{args.input} holds no file that Spark reads: it skips names that start with _ or a dot")
+    if any(file.lower().endswith(".parquet") for file in files):
         frame, columns = spark.read.parquet(args.input), tuple(args.column or ["text"])
     elif args.column:
         raise RefusalError(f"{args.input} has no files that end in .parquet, so it has no columns: leave out --column")
@@ -76,6 +79,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             score_files(spark, args)
     except PySparkException as error:
         raise RefusalError(error.getMessage() or str(error)) from error
+    except Py4JJavaError as error:
+        raise RefusalError(f"Spark: {error.java_exception.getMessage()}") from error
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """Adds a model's outputs to a Spark data frame. Every executor needs this package, and the model at the same path."""
 
+import dataclasses
 import functools
 import math
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ from model_modifier.evaluate.tables import Text
 from model_modifier.evaluate.tokens import Tokenizer
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Scoring:
     model: Path
     """An absolute path. The tokenizer lies beside the model."""
@@ -62,27 +62,32 @@ class Scorer:
 
 def score(frame: DataFrame, scoring: Scoring, rows_per_task: int = 5000) -> DataFrame:
     """`frame` with a column of floats for each output, in no particular order. Each task batches its rows by length."""
-    columns = {field.name.casefold(): field for field in frame.schema}
     for name in scoring.text_columns:
         if name not in frame.columns or not isinstance(frame.schema[name].dataType, StringType):
             raise RefusalError(f"the data has no column of strings named {name!r}; it has {', '.join(frame.columns)}")
     outputs = Scorer(scoring).outputs  # A model that cannot be scored is refused here, not in every task.
     for name in outputs:
-        if name.casefold() in columns:
+        if name.casefold() in map(str.casefold, frame.columns):
             raise RefusalError(f"the model's output {name!r} has the name of a column: rename that column")
-    schema = StructType([*frame.schema, *(StructField(name, ArrayType(FloatType())) for name in outputs)])
     # Spark splits a file by its size, which says little about the work here.
     tasks = max(frame.sparkSession.sparkContext.defaultParallelism, math.ceil(frame.count() / rows_per_task))
-    return frame.repartition(tasks).mapInArrow(functools.partial(_score_partition, scoring), schema)
+    # mapInArrow takes a dot in a column's name for a step into a struct, so the columns pass through it by number.
+    numbered = frame.toDF(*(f"_{index}" for index in range(len(frame.columns))))
+    text_columns = tuple(numbered.columns[frame.columns.index(name)] for name in scoring.text_columns)
+    task = functools.partial(_score_partition, dataclasses.replace(scoring, text_columns=text_columns))
+    schema = StructType([*numbered.schema, *(StructField(name, ArrayType(FloatType())) for name in outputs)])
+    return numbered.repartition(tasks).mapInArrow(task, schema).toDF(*frame.columns, *outputs)
 
 
 def _score_partition(scoring: Scoring, partition: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    return map(_workers_scorer(scoring).add_outputs, partition)
+    files = [scoring.model, *scoring.model.rglob("*")]
+    changed = max(file.stat().st_ctime_ns for file in files if file.is_file())
+    return map(_workers_scorer(scoring, changed).add_outputs, partition)
 
 
 @functools.lru_cache(maxsize=1)
-def _workers_scorer(scoring: Scoring) -> Scorer:
-    """Spark keeps a Python worker between tasks, and with it this cache."""
+def _workers_scorer(scoring: Scoring, _changed: int) -> Scorer:
+    """Spark keeps a Python worker between tasks and jobs, and with it this cache, until the model's files change."""
     threads = TaskContext.get().cpus()
     os.environ.update(dict.fromkeys(["TF_NUM_INTRAOP_THREADS", "RAYON_NUM_THREADS"], str(threads)))
     os.environ["TF_NUM_INTEROP_THREADS"] = "1"

@@ -10,9 +10,11 @@ import numpy as np
 import psutil
 import pytest
 
+from model_modifier.configure_bert_op import Changes, configure
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.predictor import Predictor
 from model_modifier.evaluate.tokens import Tokenizer
+from model_modifier.settings import Settings
 from tests.evaluate.tiny import sentences
 
 pyspark = pytest.importorskip("pyspark", reason="needs the extra `spark`")
@@ -21,7 +23,7 @@ import pyarrow as pa  # noqa: E402
 from pyarrow import parquet  # noqa: E402
 
 from examples import spark_score  # noqa: E402
-from model_modifier.evaluate.spark import Scorer, Scoring  # noqa: E402
+from model_modifier.evaluate.spark import Scorer, Scoring, score  # noqa: E402
 
 needs_java = pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java")
 
@@ -81,6 +83,7 @@ def test_a_text_file_as_windows_saves_it_is_scored(tiny_classifier, tmp_path):
         ("in.parquet", {"sentence": ["a"]}, "no column of strings named 'text'; it has sentence"),
         ("in.parquet", {"text": ["a"], "Logits": [1]}, "'logits' has the name of a column"),
         ("missing.txt", None, "Path does not exist"),
+        ("_in.txt", b"the cat", "no file that Spark reads"),
     ],
 )
 def test_bad_input_is_refused_with_nothing_written(tiny_classifier, tmp_path, name, content, message):
@@ -93,6 +96,29 @@ def test_bad_input_is_refused_with_nothing_written(tiny_classifier, tmp_path, na
             ["--master", "local[1]", *map(str, [tiny_classifier.fused, tmp_path / name, tmp_path / "out"])]
         )
     assert not (tmp_path / "out").exists()
+
+
+@needs_java
+@pytest.mark.usefixtures("loopback")
+def test_a_setting_that_spark_rejects_is_one_message(tiny_classifier, tmp_path):
+    with pytest.raises(RefusalError, match=r"^[^\n]*0 threads[^\n]*$"):
+        spark_score.main(["--master=local[0]", str(tiny_classifier.fused), "in.txt", "out"])
+
+
+@needs_java
+@pytest.mark.usefixtures("loopback")
+def test_any_column_name_is_kept_and_a_changed_model_is_loaded_again(tiny_classifier, tmp_path):
+    model = shutil.copytree(tiny_classifier.fused, tmp_path / "model")
+    parquet.write_table(pa.table({"user.id": [7], "review `text`": ["the cat sat"]}), tmp_path / "in.parquet")
+    with pyspark.sql.SparkSession.builder.master("local[1]").getOrCreate() as spark:
+        frame, found = spark.read.parquet(str(tmp_path / "in.parquet")), []
+        for settings in (Settings(), Settings(quantization=True)):
+            configure(model, Changes(settings))
+            (row,) = score(frame, Scoring(model, ("review `text`",))).collect()
+            assert row.asDict() == {"user.id": 7, "review `text`": "the cat sat", "logits": row.logits}
+            np.testing.assert_allclose([row.logits], logits_of(model, ["the cat sat"]), atol=1e-6)
+            found.append(row.logits)
+    assert np.abs(np.subtract(*found)).max() > 1e-5
 
 
 @needs_java
