@@ -26,6 +26,7 @@ THREAD_VARIABLES = {
 }
 # Random arrivals need a server that is idle at times, where the other scenarios need a run that is long enough.
 SERVER_UTILISATION = 0.5
+OTHER_UTILISATION = 1.25
 TRIAL_WINDOWS = 4
 
 
@@ -42,7 +43,8 @@ def estimate_qps(system: loadgen.SystemUnderTest, windows: int, scenario: str) -
     start = time.perf_counter()
     for index in trial:
         system.respond([index])
-    return len(trial) / (time.perf_counter() - start) * (SERVER_UTILISATION if scenario == "Server" else 1.25)
+    utilisation = SERVER_UTILISATION if scenario == "Server" else OTHER_UTILISATION
+    return utilisation * len(trial) / (time.perf_counter() - start)
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -101,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         answers = find_answers(data.questions, windows, loadgen.read_accuracy_log(args.log_dir, len(windows)))
         print(json.dumps(squad.score(data, answers), indent=2))
     else:
-        print((args.log_dir / "mlperf_log_summary.txt").read_text(encoding="utf-8"))
+        print((args.log_dir / loadgen.SUMMARY_LOG).read_text(encoding="utf-8"))
     kind = "A short run" if args.max_examples or seconds < MLPERF_SECONDS else "An unreviewed run"
     print(f"{kind} ({model.encoder}, {len(data.questions)} questions), not an MLPerf result. Logs: {args.log_dir}")
 

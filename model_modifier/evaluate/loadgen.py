@@ -1,6 +1,7 @@
 """A system under test for MLPerf's LoadGen, which answers SQuAD windows."""
 
 import queue
+import signal
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,10 @@ except ImportError:
 SCENARIOS = ("SingleStream", "Offline", "Server")
 # MLPerf Inference's bound on the 99th percentile of BERT's latency in the Server scenario.
 SERVER_LATENCY_MS = 130
+SUMMARY_LOG = "mlperf_log_summary.txt"
+_ACCURACY_LOG = "mlperf_log_accuracy.json"
+_DETAIL_LOG = "mlperf_log_detail.txt"
+_TRACE_LOG = "mlperf_log_trace.json"
 
 
 @dataclass(frozen=True)
@@ -49,15 +54,21 @@ class SystemUnderTest:
     def run(self, load: Load, log_dir: Path) -> None:
         """Runs one test, and leaves LoadGen's logs in `log_dir`."""
         log_dir.mkdir(parents=True, exist_ok=True)
+        # If LoadGen cannot open a log it returns with no error, and the last run's logs would pass for this one's.
+        for name in (SUMMARY_LOG, _ACCURACY_LOG, _DETAIL_LOG, _TRACE_LOG):
+            (log_dir / name).write_bytes(b"")
         logs = loadgen.LogSettings()
         logs.log_output.outdir, logs.enable_trace = str(log_dir), False
         system = loadgen.ConstructSUT(self._issue, lambda: None)
         library = loadgen.ConstructQSL(len(self._rows), len(self._rows), lambda _: None, lambda _: None)
         worker = threading.Thread(target=self._work, args=[len(self._rows) if load.accuracy else 0], daemon=True)
         worker.start()
+        # Python handles no signal while LoadGen holds this thread, which may be for hours.
+        on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
         try:
             loadgen.StartTestWithLogSettings(system, library, _settings(load), logs)
         finally:
+            signal.signal(signal.SIGINT, on_interrupt)
             self._waiting.put(None)
             worker.join()
             loadgen.DestroyQSL(library)
@@ -102,10 +113,10 @@ def require_loadgen() -> None:
 
 def read_accuracy_log(log_dir: Path, count: int) -> list[np.ndarray]:
     """The logits of each of `count` windows, as LoadGen recorded them."""
-    file = log_dir / "mlperf_log_accuracy.json"
+    file = log_dir / _ACCURACY_LOG
     responses = {entry["qsl_idx"]: bytes.fromhex(entry["data"]) for entry in read_json(file)}
     if sorted(responses) != list(range(count)):
-        raise RefusalError(f"{file} answers {len(responses)} of {count} windows: see mlperf_log_detail.txt beside it")
+        raise RefusalError(f"{file} answers {len(responses)} of {count} windows: see {_DETAIL_LOG} beside it")
     return [np.frombuffer(responses[index], np.float32).reshape(-1, 2) for index in range(count)]
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -113,6 +114,24 @@ def test_a_failing_model_ends_the_test_with_its_error(frozen, tmp_path):
     system = loadgen.SystemUnderTest(open_model(frozen).predictor, [Tokens([2, 9999], [0, 0])] * 3, batch_size=1)
     with pytest.raises(RefusalError, match="failed on this input"):
         system.run(loadgen.Load("SingleStream", accuracy=True, seconds=0, queries=1, target_qps=100), tmp_path)
+
+
+def test_an_interrupt_ends_the_process_while_loadgen_runs(frozen, tmp_path):
+    class Watching(loadgen.SystemUnderTest):
+        def respond(self, indices):
+            handlers.append(signal.getsignal(signal.SIGINT))
+            return super().respond(indices)
+
+    handlers, before = [], signal.getsignal(signal.SIGINT)
+    system = Watching(open_model(frozen).predictor, [Tokens([2, 3], [0, 0])], batch_size=1)
+    system.run(loadgen.Load("Offline", accuracy=True, seconds=0, queries=1, target_qps=100), tmp_path)
+    assert (handlers, signal.getsignal(signal.SIGINT)) == ([signal.SIG_DFL], before)
+
+
+def test_a_log_that_cannot_be_written_is_an_error(frozen, data, tmp_path):
+    (tmp_path / "mlperf_logs/mlperf_log_detail.txt").mkdir(parents=True)
+    with pytest.raises(OSError, match="mlperf_log_detail"):
+        mlperf.main(["-m", str(frozen), "--data", data, "--accuracy"])
 
 
 def test_mlperfs_thread_variables_reach_tensorflow(monkeypatch):
