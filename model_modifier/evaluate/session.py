@@ -4,21 +4,22 @@ A session runs every kind of model, and starts sooner than `tf.saved_model.load`
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import Graph, Model
+from model_modifier.model.calls import functions_reached
 from model_modifier.model.edges import tensors_of
-from model_modifier.model.entry_points import loose_ends
+from model_modifier.model.frozen import loose_ends, set_up_nodes
+from model_modifier.model.pruning import drop_functions
+from model_modifier.settings import bert_ops
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -45,7 +46,7 @@ def load_signature(model: Model, name: str | None = None, outputs: Sequence[str]
     path = model.path
     graph = min(model.graphs, key=lambda each: (each.tags != ("serve",), "serve" not in each.tags))
     input_tensors, output_tensors = _ends(path, graph, name)
-    session = tf.compat.v1.Session(graph=tf.Graph())
+    session = tf.compat.v1.Session(graph=tf.Graph(), config=_config(model))
     try:
         with session.graph.as_default():
             _load(model, graph, session)
@@ -73,37 +74,29 @@ def _ends(path: Path, graph: Graph, name: str | None) -> tuple[dict[str, str], d
     return tensors_of(signatures[name].inputs), tensors_of(signatures[name].outputs)
 
 
+def _config(model: Model) -> tf.compat.v1.ConfigProto:
+    """TensorFlow's optimisers copy a frozen graph's weights in each pass, and have little to gain once it is fused."""
+    config = tf.compat.v1.ConfigProto()
+    if model.is_frozen and bert_ops(model):
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+        config.experimental.disable_output_partition_graphs = True
+    return config
+
+
 def _load(model: Model, graph: Graph, session: tf.compat.v1.Session) -> None:
     if graph.meta_graph is None:
         tf.import_graph_def(graph.graph_def, name="")
+        session.run(set_up_nodes(graph))
         return
-    _drop_uncalled_functions(graph.graph_def)
+    # Keras saves hundreds of functions that no signature calls, and importing them would take most of the load time.
+    drop_functions(graph, graph.functions().keys() - functions_reached(graph, graph.graph_def.node))
+    del graph.graph_def.library.gradient[:]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "saved_model.pb").write_bytes(SavedModel(meta_graphs=[graph.meta_graph]).SerializeToString())
         for part in ("variables", "assets"):
             Path(folder, part).symlink_to((model.graph_file.parent / part).resolve())
         SavedModelLoader(folder).load(session, graph.tags, clear_devices=True)
-
-
-def _drop_uncalled_functions(graph_def: GraphDef) -> None:
-    """Keras saves hundreds of functions that no signature calls, and importing them takes most of the load time."""
-    library = graph_def.library.function
-    uncalled = {function.signature.name: function for function in library}
-    pending = list(graph_def.node)
-    while pending:
-        for name in _function_names(pending.pop()):
-            if name in uncalled:
-                pending += uncalled.pop(name).node_def
-    for index in reversed(range(len(library))):
-        if library[index].signature.name in uncalled:
-            del library[index]
-    del graph_def.library.gradient[:]
-
-
-def _function_names(node: NodeDef) -> Iterator[str]:
-    yield node.op
-    for attribute in node.attr.values():
-        yield from (function.name for function in (attribute.func, *attribute.list.func))
 
 
 def _cause(error: Exception) -> str:

@@ -77,6 +77,14 @@ def test_googles_estimator_and_its_frozen_graph_give_the_same_scores(tmp_path):
     assert np.ptp(scores[0][:, 0]) > 1e-3
 
 
+def test_a_frozen_graphs_tables_are_filled(tmp_path):
+    with tf.Graph().as_default() as graph:
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(tf.range(10), 2 * tf.range(10)), 0)
+        tf.identity(sums(table.lookup(tf.compat.v1.placeholder(tf.int32, [None, None], "input_ids"))), "logits")
+    (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    assert logits(Predictor(tmp_path / "graph.pb", Wiring(outputs=["logits"]))) == [[2 * row[0]] for row in SUMS]
+
+
 def test_an_ambiguous_output_is_refused_until_it_is_named(tmp_path):
     model = unpack("garden_bert", tmp_path)
     with pytest.raises(RefusalError, match=r"bert_encoder_1 .* --output NAME"):
