@@ -10,7 +10,7 @@ from model_modifier import cli, op_library_path
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate import glue, options
 from model_modifier.evaluate.conversion import Conversion, open_model
-from model_modifier.evaluate.results import append_result, read_results, write_text
+from model_modifier.evaluate.results import append_result, check_file, read_results, write_text
 from model_modifier.evaluate.text_model import TextModel
 from model_modifier.fused.validation import validate
 
@@ -73,6 +73,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         use_op_library(args.op_path, argv)
     if args.out_file:
         read_results(args.out_file)
+    if args.predictions:
+        check_file(args.predictions)
     data = glue.read_mrpc(glue.dev_file(args.data_dir))
     conversion = Conversion(quantization=args.quantization, bfloat16=args.bfloat16)
     model = open_model(args.model_path, conversion, options.wiring(args), args.tokenizer, args.do_lower_case)

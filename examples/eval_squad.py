@@ -10,7 +10,7 @@ from pathlib import Path
 from model_modifier import cli
 from model_modifier.evaluate import options, squad
 from model_modifier.evaluate.conversion import Conversion, open_model
-from model_modifier.evaluate.results import append_result, read_results, write_text
+from model_modifier.evaluate.results import append_result, check_file, read_results, write_text
 from model_modifier.evaluate.spans import find_answers
 from model_modifier.evaluate.text_model import SQUAD_LENGTH, TextModel
 
@@ -75,6 +75,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     data = squad.read_squad(args.data).sample(args.total)
     for name in ("detail", *SUMMARIES):
         read_results(args.out_dir / f"{name}.csv")
+    if args.predictions:
+        check_file(args.predictions)
     conversion = Conversion(args.original, args.quantization, args.bfloat16, skip_padding=True)
     model = open_model(args.model, conversion, options.wiring(args), args.tokenizer)
     lengths = [model.window_length(length) for length in args.lengths or [None]]

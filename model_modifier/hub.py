@@ -17,6 +17,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 from model_modifier.cache import cache_folder
 from model_modifier.errors import RefusalError
+from model_modifier.model.destination import check_writable
 from model_modifier.model.staging import staged
 from model_modifier.model.stored import FINGERPRINT_FILE, GRAPH_FILES
 
@@ -31,6 +32,8 @@ HEADS = {
     "masked-lm": "ForMaskedLM",
     "none": "",
 }
+# What an export holds: graphs, weights, and the files of any kind of tokenizer.
+_PARTS = ("*.pb", "variables", "assets", RECORD, "config.json", "*token*.json", "vocab.*", "merges.txt", "*.model")
 _TASK_HEADS = ("classification", "question-answering", "token-classification")
 
 
@@ -97,8 +100,11 @@ def check_folder(folder: Path, force: bool) -> None:
     if (folder / RECORD).is_file():
         if not force:
             raise RefusalError(f"{folder} holds another model already: choose a new folder, or pass --force")
+        if stray := next((each for each in sorted(folder.iterdir()) if not any(map(each.match, _PARTS))), None):
+            raise RefusalError(f"{folder} also holds {stray.name}, which would be lost: move that, or export elsewhere")
     elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise RefusalError(f"{folder} exists and is not an export: choose a new folder")
+    check_writable(folder)
 
 
 def load_pretrained(source: Source, head: str | None, seed: int = 0, **config_changes: Any) -> tuple[Any, Any]:

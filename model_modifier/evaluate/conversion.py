@@ -15,9 +15,7 @@ from model_modifier.evaluate.tokens import Tokenizer
 from model_modifier.model import Model, read_model
 from model_modifier.model.stored import graph_file_in
 from model_modifier.replace import replace
-from model_modifier.settings import Settings, apply_settings, settings_of
-
-_SWITCHES = ("quantization", "bfloat16", "skip_padding")
+from model_modifier.settings import Settings, apply_settings, bert_ops, precisions
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,14 @@ class Conversion:
         return self.quantization or self.bfloat16
 
     @property
+    def settings(self) -> Settings:
+        """What is not asked for stays as the model has it."""
+        return Settings(self.quantization or None, self.bfloat16 or None, self.skip_padding or None)
+
+    @property
     def suffix(self) -> str:
         shape = f"-{self.static_shape[0]}x{self.static_shape[1]}" if self.static_shape else ""
-        return "".join(f"-{name}" for name in _SWITCHES if getattr(self, name)) + shape
+        return "".join(f"-{name}" for name, is_on in vars(self.settings).items() if is_on) + shape
 
 
 def open_model(
@@ -89,10 +92,10 @@ def is_tensorflow_model(path: Path) -> bool:
 
 def _adjusted(model: Model, conversion: Conversion) -> Model:
     """The model with the settings that were asked for, in memory only."""
-    if settings_of(model):
+    if bert_ops(model):
         if conversion.original:
             raise RefusalError(f"{model.path} is fused already: name the original model itself")
-        apply_settings(model, Settings(**{name: True for name in _SWITCHES if getattr(conversion, name)}))
+        apply_settings(model, conversion.settings)
     elif conversion.is_reduced or conversion.always_fuse:
         with tempfile.TemporaryDirectory() as folder:
             graph_file = Path(folder, "fused.pb")
@@ -102,9 +105,8 @@ def _adjusted(model: Model, conversion: Conversion) -> Model:
 
 
 def _describe(model: Model) -> str:
-    stored = settings_of(model)
-    precisions = {"int8": any(each.quantization for each in stored), "bfloat16": any(each.bfloat16 for each in stored)}
-    return f"fused {'+'.join(name for name, used in precisions.items() if used) or 'fp32'}" if stored else "original"
+    used = sorted({precision for node in bert_ops(model) for precision in precisions(node)}, reverse=True)
+    return f"fused {'+'.join(used)}" if used else "original"
 
 
 def _fuse(model: Path, output: Path, conversion: Conversion) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.tables import read_text
+from model_modifier.model.destination import check_writable
 from model_modifier.model.staging import staged
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -15,6 +16,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def read_results(path: Path) -> list[dict[str, str]]:
     """The rows so far. Call it before a long run, to learn early that the file is not ours to extend."""
+    check_file(path)
     if not path.exists():
         return []
     reader = csv.DictReader(io.StringIO(read_text(path)))
@@ -42,9 +44,15 @@ def write_text(path: Path, text: str) -> None:
 
 def new_file(path: Path) -> AbstractContextManager[Path]:
     """A path to fill, which then takes the place of the file at `path`."""
+    check_file(path)
+    return staged(path)
+
+
+def check_file(path: Path) -> None:
+    """Refuses a path that cannot be written as a file."""
     if path.exists() and not path.is_file():
         raise RefusalError(f"{path} is not a file: name a file to write")
-    return staged(path)
+    check_writable(path)
 
 
 def _as_cell(value: str | float) -> str:

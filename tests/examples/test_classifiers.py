@@ -79,6 +79,20 @@ def test_accuracy_runs_as_a_script_with_another_build_of_the_op(classifier, mrpc
     assert script.stdout.startswith("15/20 correct")
 
 
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        (accuracy, ["--model_path=absent", "--data_dir=absent", "--out_file"]),
+        (accuracy, ["--model_path=absent", "--data_dir=absent", "--predictions"]),
+        (finetune_mrpc, ["--data_dir=absent", "--output"]),
+    ],
+)
+def test_a_result_that_cannot_be_written_is_refused_before_the_run(tmp_path, command, flags):
+    (tmp_path / "file").touch()
+    with pytest.raises(RefusalError, match="not a writable folder"):
+        command.main([*flags, str(tmp_path / "file" / "result")])
+
+
 def test_sentiment_goes_from_a_name_to_labels(classifier, capsys):
     sentiment.main(["-m", str(classifier.folder), *TEXTS])
     names = [("POSITIVE", "NEGATIVE")[found] for found in classes(classifier, TEXTS)]
