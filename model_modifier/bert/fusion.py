@@ -10,7 +10,6 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 from model_modifier.bert.check import trial_of
 from model_modifier.bert.layers import Layer
 from model_modifier.bert.node import emit_bert_op
-from model_modifier.bert.rows import Rows
 from model_modifier.bert.trimming import trim_rows
 from model_modifier.graph.body import SHAPE_READERS, Body, Node, Tensor, reachable
 from model_modifier.graph.edit import data_ends, substitute
@@ -20,7 +19,7 @@ from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.check import NumericCheck
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.report import Encoder
-from model_modifier.settings import Settings, precision_name, precisions
+from model_modifier.settings import Settings, precision_name, precisions, rows_read
 
 _FULL_PRECISION = Settings(quantization=False, bfloat16=False, skip_padding=False, max_seq_len=0)
 
@@ -63,11 +62,11 @@ class Fusion:
             return []
         substitute(self._body, self._replacements | dict(self._shape_readers()))
         ops = [each.op for each in self._fused]
-        rows = trim_rows(self._body, ops)
+        trim_rows(self._body, ops)
         if not self._body.is_session:
             # A caller's next write of a variable waits for a function's effects, and not for its results.
             self._body.effects += (op for op in ops if DT_RESOURCE in op.attr("weight_types").list.type)
-        return list(map(_described, self._fused, rows))
+        return list(map(_described, self._fused))
 
     def _in_place_of(self, result: Tensor, op: Node, run: Sequence[Layer]) -> Tensor:
         near = self._form.source(run[0].input.term).tensor
@@ -103,12 +102,8 @@ def _with_settings(op: Node, settings: Settings) -> Node:
     return replace(op, stored=stored)
 
 
-def _described(fused: _Fused, rows: Rows | None) -> Encoder:
+def _described(fused: _Fused) -> Encoder:
     op = fused.op
-    if rows:
-        read = " and ".join(["first"] * rows.first + ["unmasked"] * bool(rows.masks))
-    else:
-        read = "attended" if op.attr("skip_padding").b else "all"
     error, precision_error, *_ = *fused.errors, None, None
     return Encoder(
         layers=len(fused.run),
@@ -117,7 +112,7 @@ def _described(fused: _Fused, rows: Rows | None) -> Encoder:
         norm_first=op.attr("norm_first").b,
         masks=tuple(mask.kind for mask in fused.run[0].masks),
         precision=precision_name(precisions(op.stored)),
-        rows=read,
+        rows=rows_read(op.stored),
         error=error,
         precision_error=precision_error,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from model_modifier.bert.node import emit_mask
-from model_modifier.bert.rows import RowProof, Rows
+from model_modifier.bert.rows import RowProof
 from model_modifier.graph.body import Body, Node, Tensor, in_order, reachable
 from model_modifier.graph.edit import anchors, remove
 from model_modifier.graph.emit import Emitter
@@ -11,22 +11,19 @@ from model_modifier.graph.normal_form import NormalForm
 from model_modifier.model.edges import unused_name
 
 
-def trim_rows(body: Body, ops: Sequence[Node]) -> list[Rows | None]:
-    """Returns the rows that each op computes from now on, or None for all of them."""
+def trim_rows(body: Body, ops: Sequence[Node]) -> None:
     form = NormalForm(body.behind(anchors(body)), _fetched(body), trusted=reachable(ops, Node.predecessors))
     emitter, too_late = Emitter(body, form, scope="fused/rows"), body.after(ops)
     proofs = [RowProof(form, op, _feeders(body, op, too_late)) for op in ops]
-    rows = [proof.rows for proof in proofs]
-    if body.is_session and any(rows):
+    if body.is_session and any(proof.rows for proof in proofs):
         _hide_changed(body, form, proofs)
-    for op, each in zip(ops, rows, strict=True):
-        if each:
+    for op, proof in zip(ops, proofs, strict=True):
+        if rows := proof.rows:
             start = 1 + op.attr("num_masks").i
-            op.inputs[start:start] = [emit_mask(emitter, mask, 2, is_negated=negated) for mask, negated in each.masks]
-            op.stored.attr["num_row_masks"].i = len(each.masks)
-            op.stored.attr["first_row_only"].b = each.first
+            op.inputs[start:start] = [emit_mask(emitter, mask, 2, is_negated=negated) for mask, negated in rows.masks]
+            op.stored.attr["num_row_masks"].i = len(rows.masks)
+            op.stored.attr["first_row_only"].b = rows.first
     body.nodes = in_order(body.nodes)
-    return rows
 
 
 def _feeders(body: Body, op: Node, too_late: set[Node]) -> Callable[[Node], bool]:
