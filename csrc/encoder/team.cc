@@ -114,7 +114,10 @@ void Team::Run(size_t count, Loop loop) {
     if (state.queues[w].staffed) continue;
     state.queues[w].staffed = true;
     try {
-      schedule_([shared = state_, w] { shared->Help(w); });
+      // A pool whose queue is full runs the task at once, on this thread, which would then wait for itself.
+      schedule_([shared = state_, w, caller = std::this_thread::get_id()] {
+        if (std::this_thread::get_id() != caller) shared->Help(w);
+      });
     } catch (const std::bad_alloc&) {
       break;  // those who are there do the work; leaving now would pull the loop from under them
     }

@@ -1,6 +1,7 @@
 #include "kernels/cpu.h"
 
 #include <cstdint>
+#include <fstream>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -66,6 +67,15 @@ bool RequestAmx() {
 #else
   return false;
 #endif
+}
+
+size_t CpuQuota(const std::string& group) {
+  // Version 2 of control groups writes "max" for no limit, and version 1 writes -1.
+  int64_t quota = 0, period = 0;
+  std::ifstream(group + "/cpu.max") >> quota >> period;
+  std::ifstream(group + "/cpu/cpu.cfs_quota_us") >> quota;
+  std::ifstream(group + "/cpu/cpu.cfs_period_us") >> period;
+  return quota > 0 && period > 0 ? (quota + period - 1) / period : SIZE_MAX;
 }
 
 }  // namespace model_modifier

@@ -1,6 +1,9 @@
 // Which instruction sets this CPU and its operating system let a program use.
 #pragma once
 
+#include <cstddef>
+#include <string>
+
 namespace model_modifier {
 
 struct Cpu {
@@ -13,5 +16,8 @@ const Cpu& ThisCpu();
 
 // Linux gives a process the AMX tile registers only on request.
 bool RequestAmx();
+
+// How many CPUs' worth of time a container's control group allows, rounded up; SIZE_MAX if it sets no limit.
+size_t CpuQuota(const std::string& group = "/sys/fs/cgroup");
 
 }  // namespace model_modifier

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "absl/strings/str_join.h"
+#include "kernels/cpu.h"
 #include "tensorflow/calibration_file.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
@@ -119,8 +120,11 @@ class EncoderKernel : public tensorflow::OpKernel {
     // TensorFlow's pools flush denormals, and a result must not depend on which thread computed it.
     const tensorflow::port::ScopedFlushDenormal flush;
     const auto& pool = *context->device()->tensorflow_cpu_worker_threads();
+    // In a container the pool has a thread for each CPU of the host, and their spinning would use up the quota.
+    static const size_t quota = CpuQuota();
+    const size_t threads = std::min<size_t>(pool.num_threads, quota);
     OP_REQUIRES_OK(context, StatusOf([&] {
-                     Team team(pool.num_threads, [&](auto task) { pool.workers->Schedule(std::move(task)); });
+                     Team team(threads, [&](auto task) { pool.workers->Schedule(std::move(task)); });
                      Run(context, *settings_, team);
                    }));
   }
@@ -219,8 +223,9 @@ class CompactBertWeights : public EncoderKernel {
   }
 };
 
-REGISTER_KERNEL_BUILDER(Name("BertOp").Device(tensorflow::DEVICE_CPU), BertOp);
-// An op that takes a variable's handle must be placed where the variable is. There, too, it computes on the CPU.
+REGISTER_KERNEL_BUILDER(Name("BertOp").Device(tensorflow::DEVICE_CPU).Priority(1), BertOp);
+// The priority keeps the op and its constants off a GPU. But an op that takes a variable's handle must be placed where
+// the variable is. There, too, it computes on the CPU.
 REGISTER_KERNEL_BUILDER(Name("BertOp")
                             .Device(tensorflow::DEVICE_GPU)
                             .HostMemory("input")

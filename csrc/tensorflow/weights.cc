@@ -21,6 +21,15 @@ struct Weight {
   bool on_device;  // the op is placed beside a GPU's variables, but still computes on the host
 };
 
+// The allocation or the lent array that a tensor is all or part of. Null if the tensor is empty.
+const tensorflow::TensorBuffer* RootOf(const Tensor& tensor) {
+  auto* buffer = const_cast<tensorflow::TensorBuffer*>(tensorflow::DMAHelper::buffer(&tensor));
+  return buffer ? buffer->root_buffer() : nullptr;
+}
+
+// A variable keeps the array that it was assigned from. Fed again, that has the same address but another buffer.
+bool AreSame(const Tensor& a, const Tensor& b) { return a.data() == b.data() && RootOf(a) == RootOf(b); }
+
 Tensor CopyToHost(OpKernelContext* context, const Tensor& tensor) {
   Tensor copy(tensor.dtype(), tensor.shape());
   Check(context->op_device_context()->CopyDeviceTensorToCPUSync(
@@ -31,7 +40,7 @@ Tensor CopyToHost(OpKernelContext* context, const Tensor& tensor) {
 Weight ReadWeight(OpKernelContext* context, const Tensor& input) {
   if (input.dtype() != tensorflow::DT_RESOURCE) {
     // A fed array is only lent to TensorFlow, and its owner may change it in place.
-    const tensorflow::TensorBuffer* buffer = tensorflow::DMAHelper::buffer(&input);
+    const tensorflow::TensorBuffer* buffer = RootOf(input);
     return {buffer && !buffer->OwnsMemory() ? tensorflow::tensor::DeepCopy(input) : input, false};
   }
   Require(input.NumElements() == 1, "a weight's handle must be a scalar");
@@ -161,7 +170,7 @@ std::shared_ptr<const Encoder> EncoderCache::Get(OpKernelContext* context, const
   const std::lock_guard lock(mutex_);
   std::vector<size_t> changed;
   for (size_t i = 0; i < weights.size(); ++i) {
-    if (!snapshot_ || snapshot_->weights[i].tensor.data() != weights[i].tensor.data()) changed.push_back(i);
+    if (!snapshot_ || !AreSame(snapshot_->weights[i].tensor, weights[i].tensor)) changed.push_back(i);
   }
   if (!changed.empty()) {
     auto next = snapshot_ ? std::make_shared<Snapshot>(*snapshot_) : std::make_shared<Snapshot>();

@@ -20,7 +20,7 @@ LayerSource SourceOf(const Settings& settings, const std::vector<tensorflow::Ten
 // Keeps one node's encoder in step with its weights.
 //
 // It holds on to the tensors that it packed. TensorFlow never changes a buffer that someone else holds, but gives an
-// assigned variable a new one, so equal pointers mean equal values. Where a pointer differs, the contents are hashed,
+// assigned variable a new one, so equal buffers mean equal values. Where a buffer differs, the contents are hashed,
 // and all nodes in the process share the layers that have equal hashes.
 class EncoderCache {
  public:

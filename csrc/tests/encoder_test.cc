@@ -133,10 +133,13 @@ TEST(ATeamRunsEachTaskOnceAndPassesOnAnException) {
 }
 
 TEST(ATeamFinishesWhenNoHelperEverArrives) {
-  Team team(4, [](std::function<void()>) {});
-  size_t sum = 0;
-  team.ForEach(10, [&](size_t task, size_t) { sum += task; });
-  Expect(sum == 45, "tasks were lost");
+  const Team::Schedule busy = [](auto) {}, full = [](auto task) { task(); };
+  for (const Team::Schedule& pool : {busy, full}) {
+    Team team(4, pool);
+    size_t sum = 0;
+    team.ForEach(10, [&](size_t task, size_t) { sum += task; });
+    Expect(sum == 45, "tasks were lost");
+  }
 }
 
 }  // namespace

@@ -1,5 +1,10 @@
-#include <cmath>
+#include <unistd.h>
 
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+
+#include "kernels/cpu.h"
 #include "tests/harness.h"
 #include "tests/reference.h"
 
@@ -98,7 +103,7 @@ TEST(NormMatchesWhateverTheMean) {
 }
 
 TEST(AttentionMatchesWithEveryKindOfMask) {
-  const size_t shapes[][3] = {{1, 1, 1}, {3, 5, 7}, {17, 13, 33}, {35, 41, 64}};
+  const size_t shapes[][3] = {{1, 1, 1}, {3, 5, 7}, {17, 13, 33}, {35, 41, 64}, {19, 300, 40}};
   for (const auto [queries, keys, size] : shapes) {
     const Array q = RandomArray(queries * size, 1), k = RandomArray(keys * size, 2), v = RandomArray(keys * size, 3);
     Array m = RandomArray(queries * keys, 4);
@@ -125,6 +130,21 @@ TEST(APathThatFailsItsSelfTestIsPassedOver) {
                                    {"deliberately broken", "broken", broken, true, true}};
   Expect(ChoosePath(paths, "").name == "good", "the next path down must run");
   Expect(&ChoosePath(paths, "baseline") == &paths.front(), "the cap must hold");
+}
+
+TEST(TheCpuQuotaIsReadFromEitherKindOfControlGroup) {
+  const auto group = std::filesystem::temp_directory_path() / ("model_modifier_group_" + std::to_string(getpid()));
+  std::filesystem::create_directories(group / "cpu");
+  const auto quota_with = [&](const char* file, const char* text) {
+    std::ofstream(group / file) << text;
+    return CpuQuota(group);
+  };
+  Expect(quota_with("cpu.max", "250000 100000\n") == 3, "a part of a CPU must count as one");
+  Expect(quota_with("cpu.max", "max 100000\n") == SIZE_MAX, "max is no limit");
+  Expect(quota_with("cpu/cpu.cfs_period_us", "100000\n") == SIZE_MAX, "a period is no limit");
+  Expect(quota_with("cpu/cpu.cfs_quota_us", "50000\n") == 1, "version 1 must be read");
+  Expect(quota_with("cpu/cpu.cfs_quota_us", "-1\n") == SIZE_MAX, "-1 is no limit");
+  std::filesystem::remove_all(group);
 }
 
 }  // namespace

@@ -47,16 +47,20 @@ def test_an_update_takes_effect_and_a_warm_call_packs_nothing(update, by_handle)
         assert_allclose(call(x), encoder.reference(x), atol=2e-5)
 
 
-def test_a_fed_weight_that_is_changed_in_place_takes_effect():
+@pytest.mark.parametrize("assigned", [False, True])
+def test_a_fed_weight_that_is_changed_in_place_takes_effect(assigned):
     encoder = Encoder()
     x, size = encoder.input(), encoder.weights[10].size
     memory = np.zeros(size + 16, np.float32)
     aligned = memory[-memory.ctypes.data % 64 // 4 :][:size].reshape(encoder.weights[10].shape)  # so it is not copied
     with tf.compat.v1.Session(graph=tf.Graph()) as session, session.graph.as_default():
         fed = tf.compat.v1.placeholder(tf.float32)
-        output = encoder.op(x, weights=[*encoder.weights[:10], fed, *encoder.weights[11:]])
+        variable = tf.Variable(encoder.weights[10])
+        assign, weight = variable.assign(fed, read_value=False), variable.handle if assigned else fed
+        output = encoder.op(x, weights=[*encoder.weights[:10], weight, *encoder.weights[11:]])
         for factor in (1, 2):
             aligned[:] = encoder.weights[10] = encoder.weights[10] * factor
+            session.run(assign, {fed: aligned})
             assert_allclose(session.run(output, {fed: aligned}), encoder.reference(x), atol=2e-5)
 
 
