@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "encoder/layer.h"
@@ -52,6 +53,15 @@ class Offsets {
   size_t heads_ = 1;
   bool vary_by_query_ = false;
 };
+
+// Exporters often repeat one row for all queries, and a mask that varies by query costs a gather for each score.
+bool IsSameForAllQueries(const Mask& mask, size_t heads, size_t length) {
+  for (size_t head = 0; head < (mask.head_stride ? heads : 1); ++head) {
+    const float* rows = mask.data + head * mask.head_stride;
+    if (std::memcmp(rows, rows + mask.query_stride, (length - 1) * mask.query_stride * sizeof(float))) return false;
+  }
+  return true;
+}
 
 using Flags = std::vector<char>;
 
@@ -108,8 +118,9 @@ SequencePlan PlanSequence(const Batch& batch, size_t sequence, size_t heads, siz
   SequencePlan plan;
   plan.sequence = sequence;
   for (const BatchMask& mask : batch.masks) {
-    plan.masks.push_back(mask.first);
-    plan.masks.back().data += sequence * mask.sequence_stride;
+    Mask& own = plan.masks.emplace_back(mask.first);
+    own.data += sequence * mask.sequence_stride;
+    if (IsSameForAllQueries(own, heads, batch.length)) own.query_stride = 0;
   }
   Offsets offsets(plan.masks, heads, batch.length);
   const Flags read = ReadRows(batch, sequence, offsets);

@@ -123,18 +123,18 @@ class Pass {
     });
   }
 
-  // Makes x the input of `part`. A norm that follows a sublayer is applied here too, while the row is in cache.
-  void EncodeResidual(Part part, bool normalized = false) {
+  // Makes a row of x the input of `part`, through the norm that precedes it, if that is where norms stand.
+  void EncodeResidualRow(Part part, size_t row, size_t worker) {
+    if (a_.norm_first) Normalize(layer(), part == kUp, x_[row], scratch_[worker]);
+    Encode(part, a_.norm_first ? scratch_[worker] : x_[row], 0, Padded(a_.hidden), row, worker);
+  }
+
+  // A norm that follows the previous sublayer is applied here, while the row is in cache.
+  void EncodeResidual(Part part) {
     ForEachRow(rows(), [&](size_t row, size_t worker) {
-      float* values = a_.norm_first ? scratch_[worker] : x_[row];
-      if (a_.norm_first) {
-        Normalize(layer(), part == kUp, x_[row], values);
-      } else if (part == kUp) {
-        Normalize(layer(), 0, values, values);
-      } else if (index_ > 0 && !normalized) {
-        Normalize(*layers_[index_ - 1], 1, values, values);
-      }
-      Encode(part, values, 0, Padded(a_.hidden), row, worker);
+      if (!a_.norm_first && part == kUp) Normalize(layer(), 0, x_[row], x_[row]);
+      if (!a_.norm_first && part == kQkv && index_ > 0) Normalize(*layers_[index_ - 1], 1, x_[row], x_[row]);
+      EncodeResidualRow(part, row, worker);
     });
   }
 
@@ -147,8 +147,10 @@ class Pass {
       if (kept != row_of.end()) std::copy_n(x_[row], Padded(a_.hidden), context_[kept->second]);
     });
     queries_ = &read_;
-    ForEachRow(rows(), [&](size_t row, size_t) { std::copy_n(context_[row], Padded(a_.hidden), x_[row]); });
-    EncodeResidual(kQkv, /*normalized=*/true);
+    ForEachRow(rows(), [&](size_t row, size_t worker) {
+      std::copy_n(context_[row], Padded(a_.hidden), x_[row]);
+      EncodeResidualRow(kQkv, row, worker);
+    });
   }
 
   // Some columns of a product. The two that end a sublayer add to `out`, which is the residual.

@@ -35,12 +35,13 @@ struct Amx : F {
   using Lane = hn::TFromV<typename F::Sum>;
 
   static HWY_INLINE void Tile(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,
-                              const Target& target, Prefetcher<Amx>& prefetcher) {
+                              const Target& target, Prefetcher& prefetcher) {
     constexpr size_t kRowStride = sizeof(*rows), kPanelStride = 4 * kAmxSide;
     const bool has_lower_half = count > kTileSide;
     alignas(64) Lane sums[kAmxSide][kAmxSide];
     // GCC's tile intrinsics do not tell the compiler which memory they touch.
     asm volatile("" : : "r"(sums) : "memory");
+    for (size_t r = 0; r < count; ++r) target.Prefetch<F>(r);
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);

@@ -18,24 +18,29 @@ template <size_t kRowStride, size_t kDepthStride, size_t R>
 HWY_INLINE void AddProducts(Floats (&sums)[R][kQueryVectors], const float* left, const float* right, size_t depth) {
   // GCC keeps the sums in memory if the loop might not run.
   do {
-    FloatStep(sums, [&](size_t r) { return left[r * kRowStride]; }, right);
+    FloatStep(sums, [&](size_t r) { return left + r * kRowStride; }, right);
     left += kDepthStride, right += kQueries;
   } while (--depth);
 }
 
-// Covers out [rows, kQueries] with register tiles, each of which add(sums, first row) fills.
+// Covers out [rows, kQueries] with register tiles, which start from zero if `fresh`, and calls add(sums, first row).
 template <class Add>
-HWY_INLINE void SmallProduct(size_t rows, float* out, const Add& add) {
+HWY_INLINE void SmallProduct(size_t rows, float* out, bool fresh, const Add& add) {
   size_t row = 0;
   ForEachTile<kAttentionRows>(rows, [&](auto height) __attribute__((always_inline)) {
     Floats sums[height.value][kQueryVectors];
     UNROLL
-    for (size_t r = 0; r < height.value; ++r) sums[r][0] = sums[r][1] = hn::Zero(df);
+    for (size_t r = 0; r < height.value; ++r) {
+      UNROLL
+      for (size_t v = 0; v < kQueryVectors; ++v)
+        sums[r][v] = fresh ? hn::Zero(df) : Load(out + (row + r) * kQueries + v * kLanes);
+    }
     add(sums, row);
     UNROLL
-    for (size_t i = 0; i < height.value * kQueryVectors; ++i)
-      Store(sums[i / 2][i % 2], out + row * kQueries + i * kLanes);
-    row += height.value;
+    for (size_t r = 0; r < height.value; ++r, ++row) {
+      UNROLL
+      for (size_t v = 0; v < kQueryVectors; ++v) Store(sums[r][v], out + row * kQueries + v * kLanes);
+    }
   });
 }
 
@@ -71,7 +76,8 @@ class QueryBlock {
         first_(first),
         count_(HWY_MIN(kQueries, a_.query_count - first)),
         transposed_{scratch, kQueries},
-        scores_{transposed_[a_.head_size], kQueries} {}
+        mixed_{transposed_[a_.head_size], kQueries},
+        scores_{mixed_[RoundUp(a_.head_size, kQueries)], kQueries} {}
 
   bool Attend() {
     Score();
@@ -94,13 +100,14 @@ class QueryBlock {
       const float* query = a_.queries[QueryOf(lane)];
       _Pragma("GCC unroll 8") for (size_t k = 0; k < head_size; ++k) transposed[k * kQueries + lane] = query[k] * scale;
     }
-    SmallProduct(a_.key_count, scores_.data, [&](auto& sums, size_t key) __attribute__((always_inline)) {
-      size_t column = 0;
-      do {
-        AddProducts<kQueries, 1>(sums, keys_.At(column)[key], transposed_[column],
-                                 HWY_MIN(kQueries, head_size - column));
-      } while ((column += kQueries) < head_size);
-    });
+    SmallProduct(a_.key_count, scores_.data, /*fresh=*/true,
+                 [&](auto& sums, size_t key) __attribute__((always_inline)) {
+                   size_t column = 0;
+                   do {
+                     AddProducts<kQueries, 1>(sums, keys_.At(column)[key], transposed_[column],
+                                              HWY_MIN(kQueries, head_size - column));
+                   } while ((column += kQueries) < head_size);
+                 });
   }
 
   template <class Combine>
@@ -166,14 +173,21 @@ class QueryBlock {
   }
 
   HWY_NOINLINE void MixValues() {
-    alignas(64) float mixed[kQueries * kQueries];
-    for (size_t column = 0, size = a_.head_size; column < size; column += kQueries) {
-      SmallProduct(count_, mixed, [&](auto& sums, size_t query) __attribute__((always_inline)) {
-        AddProducts<1, kQueries>(sums, scores_.data + query, values_.At(column).data, a_.key_count);
-      });
+    // So many keys' weights and strip of values fit in L1.
+    constexpr size_t kKeysAtOnce = 2048 / kQueries;
+    const size_t size = a_.head_size;
+    for (size_t key = 0; key < a_.key_count; key += kKeysAtOnce) {
+      const size_t keys = HWY_MIN(kKeysAtOnce, a_.key_count - key);
+      for (size_t column = 0; column < size; column += kQueries) {
+        SmallProduct(count_, mixed_[column], key == 0, [&](auto& sums, size_t query) __attribute__((always_inline)) {
+          AddProducts<1, kQueries>(sums, scores_[key] + query, values_.At(column)[key], keys);
+        });
+      }
+    }
+    for (size_t column = 0; column < size; column += kQueries) {
       for (size_t query = 0; query < count_; ++query) {
         for (size_t c = 0, width = HWY_MIN(kQueries, size - column); c < width; c += kLanes) {
-          const Floats v = hn::Mul(Load(mixed + query * kQueries + c), Splat(inverse_sums_[query]));
+          const Floats v = hn::Mul(Load(mixed_[column + query] + c), Splat(inverse_sums_[query]));
           float* to = a_.out[first_ + query] + column + c;
           HWY_LIKELY(width - c >= kLanes) ? Store(v, to) : hn::StoreN(v, df, to, width - c);
         }
@@ -203,7 +217,7 @@ class QueryBlock {
   const Attention& a_;
   const Strips keys_, values_;
   const size_t first_, count_;
-  const Rows transposed_, scores_;  // [head size, queries] and [keys, queries]
+  const Rows transposed_, mixed_, scores_;  // [head size, queries], strips of the result, and [keys, queries]
   float best_[kQueries], inverse_sums_[kQueries];
 };
 

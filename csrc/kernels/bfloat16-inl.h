@@ -75,7 +75,7 @@ struct Bfloat16Dot : Bfloat16Pairs<kPanelRows, kPanelVectors> {
 #if HWY_ARCH_X86
       return Floats{_mm512_dpbf16_ps(sum.raw, reinterpret_cast<__m512bh>(x.raw), reinterpret_cast<__m512bh>(w.raw))};
 #else
-      return Floats(vbfdotq_f32(sum.raw, vreinterpretq_bf16_s32(x.raw), vreinterpretq_bf16_s32(w.raw)));
+      return Floats(vbfdotq_laneq_f32(sum.raw, vreinterpretq_bf16_s32(w.raw), vreinterpretq_bf16_s32(x.raw), 0));
 #endif
     });
   }

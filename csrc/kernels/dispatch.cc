@@ -26,7 +26,8 @@ const std::vector<Path>& AllPaths() {
       {"avx_vnni", "avx_vnni", avx_vnni, cpu.avx_vnni, true},
       {"avx512", "avx512", avx512, cpu.avx512, true},
       {"avx512_vnni", "avx512_vnni", avx512_vnni, cpu.avx512_vnni, true},
-      {"avx512_bf16", "avx512_bf16", avx512_bf16, cpu.avx512_bf16, true},
+      // From Sapphire Rapids on, which brought AVX-VNNI, Intel's bfloat16 dot product is slower than fp32.
+      {"avx512_bf16", "avx512_bf16", avx512_bf16, cpu.avx512_bf16, !cpu.avx_vnni},
       {"avx512_zen", "avx512_bf16", avx512_zen, cpu.avx512_bf16, cpu.separate_adders},
       {"amx", "amx", amx, cpu.amx && RequestAmx(), true},
 #else

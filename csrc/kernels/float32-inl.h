@@ -7,11 +7,11 @@
 namespace model_modifier {
 namespace {
 
-// sums[r][v] += value(r) · vectors[v]
+// sums[r][v] += *value(r) · vectors[v]
 template <size_t R, size_t V, class Value>
 HWY_INLINE void FloatStep(Floats (&sums)[R][V], const Value& value, const float* vectors) {
   OuterProduct(
-      sums, [&](size_t r) { return Splat(value(r)); }, [&](size_t v) { return Load(vectors + v * kLanes); },
+      sums, [&](size_t r) { return LoadFactor(df, value(r)); }, [&](size_t v) { return Load(vectors + v * kLanes); },
       [](Floats x, Floats w, Floats sum) { return Accumulate(x, w, sum); });
 }
 
@@ -35,7 +35,7 @@ struct Float32 : Format<float, float, Floats, kPanelRows, kPanelVectors> {
   static HWY_INLINE void Step(TileRows<float> rows, const float* weights, Floats (&sums)[R][kVectors]) {
     UNROLL
     for (size_t i = 0; i < kStep; ++i) {
-      FloatStep(sums, [&](size_t r) { return rows[r][i]; }, weights + i * kColumns);
+      FloatStep(sums, [&](size_t r) { return rows[r] + i; }, weights + i * kColumns);
     }
   }
 };

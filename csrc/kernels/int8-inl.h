@@ -111,7 +111,7 @@ struct Int8Quads : Format<uint8_t, int8_t, Ints, kTileRows, kTileVectors> {
 };
 
 #if MM_INT8_DOT || !HWY_ARCH_X86
-// One instruction adds four products to each lane. Plain NEON has none, and Highway spells it out.
+// One instruction adds four products to each lane. Plain NEON has none, and takes four.
 struct Int8 : Int8Quads<kPanelRows, kPanelVectors> {
   static constexpr size_t kStep = 4;
 
@@ -123,10 +123,10 @@ struct Int8 : Int8Quads<kPanelRows, kPanelVectors> {
 #elif HWY_ARCH_X86
       return Ints{_mm256_dpbusd_avx_epi32(sum.raw, x.raw, w.raw)};
 #elif MM_INT8_DOT
-      return Ints(vdotq_s32(sum.raw, vreinterpretq_s8_s32(x.raw), vreinterpretq_s8_s32(w.raw)));
+      return Ints(vdotq_laneq_s32(sum.raw, vreinterpretq_s8_s32(w.raw), vreinterpretq_s8_s32(x.raw), 0));
 #else
-      const hn::Repartition<int8_t, decltype(di)> d8;
-      return hn::SumOfMulQuadAccumulate(di, hn::BitCast(d8, x), hn::BitCast(d8, w), sum);
+      const int8x16_t a = vreinterpretq_s8_s32(vdupq_laneq_s32(x.raw, 0)), b = vreinterpretq_s8_s32(w.raw);
+      return Ints(vpadalq_s16(sum.raw, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))));
 #endif
     });
   }
@@ -153,7 +153,7 @@ struct Int8 : Int8Quads<kHas32Registers ? 8 : 4, 2> {
       hn::Vec<decltype(d16)> octets[kVectors];
       UNROLL
       for (size_t quad = 0; quad < kQuads; ++quad) {
-        const auto x = hn::BitCast(du8, SplatWord(rows[r] + 4 * quad));
+        const auto x = hn::BitCast(du8, LoadFactor(di, rows[r] + 4 * quad));
         UNROLL
         for (size_t v = 0; v < kVectors; ++v) {
           const size_t i = quad * kVectors + v;

@@ -29,7 +29,7 @@ constexpr size_t RotationSize(size_t block_size) { return block_size & (~block_s
 inline constexpr int kActivationLimit = 84;
 inline constexpr int kOctetLimit = 32767 / (2 * kActivationLimit);
 
-inline constexpr size_t kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
+inline constexpr size_t kLineBytes = 64;
 
 // Asks for a cache line as its only owner. A store to a line that another core has read would wait for that core.
 [[gnu::always_inline]] inline void PrefetchToWrite(const void* address) {
@@ -113,7 +113,7 @@ struct Attention {
 };
 inline constexpr size_t kQueryBlock = 32;  // a multiple of what any path takes at once
 constexpr size_t AttentionScratch(size_t key_count, size_t head_size) {
-  return 2 * key_count * RoundUp(head_size, kQueryBlock) + (key_count + head_size) * kQueryBlock;
+  return (2 * key_count + kQueryBlock) * RoundUp(head_size, kQueryBlock) + (key_count + head_size) * kQueryBlock;
 }
 
 struct Norm {

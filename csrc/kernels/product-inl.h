@@ -93,16 +93,15 @@ void Pack(const Matrix& matrix, std::byte* packed) {
 }
 
 // Walks through the next block of weights while the tiles of this one are computed.
-template <class F>
 struct Prefetcher {
-  // Lines a step: enough that the tiles of sixteen rows cover a block.
-  static constexpr size_t kLines =
-      DivideUp(F::kStep * F::kColumns * sizeof(typename F::Weight), kLineBytes* DivideUp(16, F::kRows));
   uintptr_t next, stride;
 
   HWY_INLINE void Advance() {
-    UNROLL
-    for (size_t i = 0; i < kLines; ++i) __builtin_prefetch(reinterpret_cast<const void*>(next + kLineBytes * i), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    // Only a few rows leave a step more than one line to fetch.
+    for (size_t i = kLineBytes; HWY_UNLIKELY(i < stride); i += kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
+    }
     next += stride;
   }
 };
@@ -110,6 +109,11 @@ struct Prefetcher {
 // Where a tile's sums go: out = base + sums, once they are scaled. The base is `out` itself, or the bias in every row.
 struct Target {
   Rows out, base;
+
+  template <class F>
+  HWY_INLINE void Prefetch(size_t r) const {
+    for (size_t c = 0; c < F::kColumns; c += kLineBytes / sizeof(float)) PrefetchToWrite(out[r] + c);
+  }
 
   template <class F>
   HWY_INLINE void Add(const typename F::Row& row, const typename F::Block& block, size_t r, size_t v,
@@ -131,11 +135,11 @@ struct Target {
 
 template <class F, size_t R>
 HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Block& block, size_t depth,
-                             const Target& target, Prefetcher<F>& prefetcher) {
+                             const Target& target, Prefetcher& prefetcher) {
   typename F::Sum sums[R][F::kVectors];
   UNROLL
   for (size_t r = 0; r < R; ++r) {
-    for (size_t c = 0; c < F::kColumns; c += kLineFloats) PrefetchToWrite(target.out[r] + c);
+    target.Prefetch<F>(r);
     UNROLL
     for (size_t v = 0; v < F::kVectors; ++v) sums[r][v] = F::Start(rows[r], block, v);
   }
@@ -156,7 +160,7 @@ HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Bloc
 // One block of weights, which stays in L1, against all the rows.
 template <class F>
 HWY_NOINLINE void MultiplyBlock(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,
-                                Target target, Prefetcher<F> prefetcher) {
+                                Target target, Prefetcher prefetcher) {
   if constexpr (F::kOwnTile) {
     for (size_t r = 0; r < count; r += F::kRows, target.Advance(F::kRows)) {
       F::Tile(rows + r, HWY_MIN(F::kRows, count - r), block, depth, target, prefetcher);
@@ -178,7 +182,7 @@ void Multiply(const Product& p) {
   for (size_t channel = 0; channel < p.depth; channel += kBlock) {
     const auto* rows = As<typename F::Row>(p.input.At(channel / kBlock, p.first_row));
     const size_t depth = BlockSize(p.depth, channel), steps = DivideUp(p.rows, F::kRows) * (depth / F::kStep);
-    const size_t stride = HWY_MIN(kLineBytes * Prefetcher<F>::kLines, DivideUp(F::Packed::Bytes(depth), steps));
+    const size_t stride = DivideUp(F::Packed::Bytes(depth), steps);
     for (size_t column = 0; column < p.columns; column += F::kColumns) {
       // After the last block comes, most likely, the same thread's product with the columns to the right.
       const std::byte* next = column + F::kColumns < p.columns ? weights(channel, column + F::kColumns)
@@ -244,7 +248,7 @@ HWY_INLINE void OuterProduct(Sum (&sums)[R][V], const Row& row, const Weight& we
 template <size_t R, size_t V, class Sum, class Value, class Weight, class Dot>
 HWY_INLINE void GroupProduct(Sum (&sums)[R][V], TileRows<Value> rows, const Weight* weights, const Dot& dot) {
   OuterProduct(
-      sums, [&](size_t r) { return SplatWord(rows[r]); },
+      sums, [&](size_t r) { return LoadFactor(di, rows[r]); },
       [&](size_t v) { return hn::LoadU(di, reinterpret_cast<const int32_t*>(weights) + v * kLanes); },
       [&](Ints x, Ints w, Sum sum) { return Pinned(dot(x, w, sum)); });
 }

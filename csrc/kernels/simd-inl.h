@@ -64,10 +64,14 @@ HWY_INLINE const T* Reloaded(const T* pointer) {
   return pointer;
 }
 
-// sum + a·b in the register of `sum`. Left to choose, GCC overwrites a factor and spends moves on undoing that.
+// sum + a·b in the register of `sum`, with `a` from LoadFactor. Left to choose, GCC overwrites a factor and spends
+// moves on undoing that.
 HWY_INLINE Floats Accumulate(Floats a, Floats b, Floats sum) {
 #if HWY_ARCH_X86 && HWY_NATIVE_FMA
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+#elif HWY_ARCH_ARM_A64
+  asm volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
   return sum;
 #else
   return Pinned(hn::MulAdd(a, b, sum));
@@ -96,11 +100,20 @@ HWY_INLINE Floats Splat(float value) { return hn::Set(df, value); }
 HWY_INLINE Floats Load(const float* from) { return hn::LoadU(df, from); }
 HWY_INLINE void Store(Floats v, float* to) { hn::StoreU(v, df, to); }
 
-// Four bytes, whatever they hold, in every lane.
-HWY_INLINE Ints SplatWord(const void* from) {
-  int32_t word;
+// Four bytes, whatever they hold, as the factor of every lane. Arm's instructions take that from the first lane alone,
+// and filling the others would cost a multiplier's turn.
+template <class D>
+HWY_INLINE hn::Vec<D> LoadFactor([[maybe_unused]] D d, const void* from) {
+#if HWY_ARCH_ARM_A64
+  using Word [[gnu::may_alias]] = float;
+  hn::Vec<D> factor;
+  asm("ldr %s0, %1" : "=w"(factor.raw) : "m"(*static_cast<const Word*>(from)));
+  return factor;
+#else
+  hn::TFromD<D> word;
   __builtin_memcpy(&word, from, sizeof word);
-  return hn::Set(di, word);
+  return hn::Set(d, word);
+#endif
 }
 
 }  // namespace
