@@ -18,7 +18,7 @@ PIP_INSTALL := MODEL_MODIFIER_BUILD_DIR=build/op CMAKE_ARGS=-DMM_WERROR=$(WERROR
 native = PATH="$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DTF_ROOT="$(TF_ROOT)" -DMM_OP=OFF \
 	-DMM_TESTS=ON -DMM_WERROR=ON $(2) && $(BIN)/cmake --build build/$(1) --target native_tests
 
-.PHONY: build demo bench test test-slow test-native test-arm test-no-avx test-sanitizers lint format
+.PHONY: build demo bench bench-wide test test-slow test-native test-arm test-no-avx test-sanitizers lint format
 
 build: $(VENV)/built
 
@@ -45,6 +45,9 @@ demo: build
 
 bench: $(VENV)/bench
 	$(BIN)/python -m benchmarks.run --mrpc $(MRPC) $(ARGS)
+
+bench-wide: $(VENV)/bench
+	$(BIN)/python -m benchmarks.wide --mrpc $(MRPC) $(ARGS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check

@@ -16,6 +16,7 @@ import model_modifier
 from benchmarks import environment
 from benchmarks.engines import FUSED, Contestant
 from benchmarks.protocol import Batch, Conversion, Head, Precision
+from benchmarks.stretch import stretched
 from model_modifier import hub
 from model_modifier.cache import cache_folder
 from model_modifier.model import entry_points, read_model
@@ -28,16 +29,22 @@ class Model:
     head: Head
     exported_head: str | None = None
     """The head to ask the exporter for, where it is not the checkpoint's own."""
+    stretched_to: int | None = None
+
+    @property
+    def checkpoint(self) -> str:
+        return str(stretched(self.source, self.stretched_to)) if self.stretched_to else self.source
 
     def export(self, frozen: bool = False) -> Path:
         pooling = "mean" if self.head == "mean" else None
-        return hub.export(self.source, variant=hub.Variant(self.exported_head, pooling, frozen)).resolve()
+        return hub.export(self.checkpoint, variant=hub.Variant(self.exported_head, pooling, frozen)).resolve()
 
 
 MODELS = {
     "bert-base": Model("google-bert/bert-base-uncased", "classifier", "classification"),
     "distilbert": Model("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classifier"),
     "minilm": Model("sentence-transformers/all-MiniLM-L6-v2", "mean"),
+    "minilm-long": Model("sentence-transformers/all-MiniLM-L6-v2", "mean", stretched_to=4096),
     "roberta": Model("FacebookAI/roberta-base", "classifier", "classification"),
     "bert-large": Model("google-bert/bert-large-uncased-whole-word-masking-finetuned-squad", "answers"),
     "bert-ner": Model("dslim/bert-base-NER", "tokens"),
@@ -79,12 +86,12 @@ class ModelFiles:
                 skip_padding=self.skip_padding,
             )
 
-        recipes = Path(model_modifier.__file__).with_name("bert")
-        return self.cached(name, [*recipes.rglob("*.py"), *recipes.rglob("*.textproto")], fuse) / model
+        package = Path(model_modifier.__file__).parent
+        return self.cached(name, [*package.rglob("*.py"), *package.rglob("*.textproto")], fuse) / model
 
     def _converted(self, runtime: str, precision: Precision, samples: list[Batch]) -> Path:
         def convert(folder: Path) -> None:
-            source, head = self.model.source, self.model.head
+            source, head = self.model.checkpoint, self.model.head
             conversion = Conversion(runtime, precision, source, head, self._head_weights(), samples, folder)
             title = f"Converting {source} to {runtime}-{precision}"
             command: list[str | Path] = [environment.peers_python(), "-m", "benchmarks.convert"]

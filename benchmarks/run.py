@@ -30,6 +30,18 @@ WHERE_MRPC_IS = "the dev.tsv of GLUE's MRPC; docs/tutorial.md says where to get 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parser().parse_args(argv)
+    plan = plan_of(args)
+    if args.prepare:
+        reference_outputs(plan)
+        return
+    results = measure(plan)
+    print(markdown(results))
+    if args.json:
+        args.json.write_text(json.dumps(asdict(results), indent=2) + "\n")
+    check(results)
+
+
+def plan_of(args: argparse.Namespace) -> Plan:
     precisions = args.precision or [each for each in PRECISIONS if each != "bfloat16" or machine.has_bfloat16()]
     contestants = choose_contestants(args.engine or list(ENGINES), precisions)
     if not contestants:
@@ -37,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not args.mrpc.is_file():
         raise RefusalError(f"{args.mrpc} is not a file: give --mrpc {WHERE_MRPC_IS}")
     machine.choose_cpus(args.threads)
-    plan = Plan(
+    return Plan(
         Options(
             MODELS[args.model],
             contestants,
@@ -52,14 +64,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             args.skip_padding,
         )
     )
-    if args.prepare:
-        reference_outputs(plan)
-        return
-    results = measure(plan)
-    print(markdown(results))
-    if args.json:
-        args.json.write_text(json.dumps(asdict(results), indent=2) + "\n")
-    check(results)
 
 
 def check(results: Results) -> None:

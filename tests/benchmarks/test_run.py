@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import models, run
+from benchmarks import models, run, wide
 from model_modifier.errors import RefusalError
 from tests.evaluate.tiny import save_pretrained, sentences, write_mrpc
 
@@ -40,6 +40,17 @@ def test_a_narrowed_run_times_and_checks_the_fused_model_without_installing_peer
     assert row["agreement"]["answers"] == 11
     assert "share of the multiply-add peak" in capsys.readouterr().out
     assert not (tiny / "benchmark-env").exists()
+
+
+def test_the_wide_run_compares_each_workload_with_the_fastest_other_engine(tiny, mrpc, capsys):
+    options = "--case one-thread --engine fused tensorflow --precision fp32 int8 --repeats 1"
+    wide.main(["--mrpc", str(mrpc), *options.split()])
+
+    lines = [line.replace(" ", "").split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [(line[1], line[3], line[6]) for line in lines] == [
+        ("mrpc-1xexact", "tensorflow", "none"),
+        ("1x128", "tensorflow", "none"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,62 @@
+"""Times other models, shapes and ways of calling, and prints how each compares with the fastest peer."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+
+from benchmarks import run
+from benchmarks.engines import ENGINES, FUSED
+from benchmarks.measure import measure
+from benchmarks.report import table
+from benchmarks.results import Results, Row
+from model_modifier import cli
+
+# Options of benchmarks.run.
+CASES = {
+    "batches": "--workload 2x32 32x32 256x8",
+    "lengths": "--workload 1x1 1x4 1x8 1x32 1x512",
+    "one-thread": "--threads 1 --workload mrpc-1xexact 1x128",
+    "four-callers": "--callers 4 --workload mrpc-1xexact 1x16",
+    "frozen": "--frozen --workload mrpc-8xlongest 1x16",
+    "token-head": "--model bert-ner --workload mrpc-8xlongest 1x128 8x128 1x384",
+    "distilbert": "--model distilbert --workload mrpc-8xlongest 1x16 1x128",
+    "roberta": "--model roberta --workload mrpc-8xlongest 1x16",
+    "bert-large": "--model bert-large --workload 1x16 1x384",
+    "minilm": "--model minilm --workload mrpc-8xlongest 1x4 1x16 1x128 256x8",
+    "minilm-long": "--model minilm-long --workload 1x4096",
+}
+PEERS = [engine.name for engine in ENGINES.values() if engine.is_peer]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.wide", description=__doc__, epilog="Other options go to benchmarks.run."
+    )
+    parser.add_argument("--case", choices=CASES, nargs="+", default=CASES, metavar="NAME", help="of %(choices)s")
+    args, others = parser.parse_known_args(argv)
+    engines = [] if "--engine" in others else ["--engine", FUSED.name, *PEERS]
+    lines: list[list[str]] = []
+    for case in args.case:
+        results = measure(run.plan_of(run.parser().parse_args([*CASES[case].split(), *engines, *others])))
+        run.check(results)
+        lines += summarize(case, results)
+    header = [f"{row.precision}{what}" for row in fused_rows(results) for what in (", ms", ", fastest peer", " ratio")]
+    print(table(["case", "workload", *header], lines))
+
+
+def fused_rows(results: Results) -> list[Row]:
+    return [row for row in results.rows if row.engine == FUSED.name]
+
+
+def summarize(case: str, results: Results) -> Iterator[list[str]]:
+    for workload in results.workloads:
+        line = [case, workload.name]
+        for ours in fused_rows(results):
+            ms = 1000 * ours.median(workload.name)
+            rivals = [row for row in results.rows if row.precision == ours.precision and row is not ours]
+            best = min(((1000 * row.median(workload.name), row.engine) for row in rivals), default=None)
+            line += [f"{ms:.1f}", *([best[1], f"{best[0] / ms:.2f}"] if best else ["none", ""])]
+        yield line
+
+
+if __name__ == "__main__":
+    cli.run(main)
