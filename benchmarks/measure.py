@@ -17,7 +17,9 @@ from benchmarks.engines import STOCK, Contestant
 from benchmarks.plan import Options, Plan
 from benchmarks.protocol import Batch, Setup, UnsupportedError
 from benchmarks.results import Results, Row
+from model_modifier.errors import RefusalError
 
+FP32_TOLERANCE = 1e-3
 TURN_SECONDS = 0.2
 """An engine repeats a batch for at least this long in each of its turns."""
 UNTRAINED_HEAD = "This head is untrained, so its answers flip easily. `--model distilbert --sst2 FILE` judges accuracy."
@@ -46,6 +48,14 @@ def measure(plan: Plan) -> Results:
     model = f"{options.model.source} ({options.model.head})"
     rows = [row for _, row in running]
     return Results(model, machine.describe_cpu(), conditions(options), plan.workloads, rows, notes)
+
+
+def check(results: Results) -> None:
+    """A time means nothing if the engine computed something else."""
+    for row in results.rows:
+        tolerance = FP32_TOLERANCE if row.precision == "fp32" else float("inf")
+        if row.agreement and not row.agreement.largest_difference < tolerance:
+            raise RefusalError(f"{row.name} differs from the stock model by {row.agreement.largest_difference:.2g}")
 
 
 def start(workers: ExitStack, plan: Plan, contestant: Contestant, path: Path) -> tuple[Worker, Row]:

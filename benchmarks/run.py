@@ -4,32 +4,22 @@ Every engine gets the same weights, batches and cores. The peers are installed i
 cache folder, where the converted models are kept too.
 """
 
-import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from benchmarks import machine
-from benchmarks.engines import ENGINES, PRECISIONS, choose_contestants
-from benchmarks.environment import ISA_CAPS
-from benchmarks.measure import measure, reference_outputs
-from benchmarks.models import MODELS
-from benchmarks.plan import Options, Plan
+from benchmarks.measure import check, measure, reference_outputs
+from benchmarks.options import option_parser, plan_of
 from benchmarks.report import markdown
-from benchmarks.results import Results
-from benchmarks.workloads import DEFAULT_WORKLOADS, MRPC_WORKLOADS, UNPADDED
 from model_modifier import cli
-from model_modifier.errors import RefusalError
-from model_modifier.evaluate.options import positive_int
-
-FP32_TOLERANCE = 1e-3
-WHERE_MRPC_IS = "the dev.tsv of GLUE's MRPC; docs/tutorial.md says where to get it"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parser().parse_args(argv)
+    parser = option_parser("python -m benchmarks.run", __doc__)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, for benchmarks.chart")
+    parser.add_argument("--prepare", action="store_true", help="install, export, fuse and convert, but time nothing")
+    args = parser.parse_args(argv)
     plan = plan_of(args)
     if args.prepare:
         reference_outputs(plan)
@@ -39,75 +29,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.json:
         args.json.write_text(json.dumps(asdict(results), indent=2) + "\n")
     check(results)
-
-
-def plan_of(args: argparse.Namespace) -> Plan:
-    precisions = args.precision or [each for each in PRECISIONS if each != "bfloat16" or machine.has_bfloat16()]
-    contestants = choose_contestants(args.engine or list(ENGINES), precisions)
-    if not contestants:
-        raise RefusalError(f"none of {', '.join(args.engine)} runs in {' or '.join(precisions)}")
-    if not args.mrpc.is_file():
-        raise RefusalError(f"{args.mrpc} is not a file: give --mrpc {WHERE_MRPC_IS}")
-    machine.choose_cpus(args.threads)
-    return Plan(
-        Options(
-            MODELS[args.model],
-            contestants,
-            args.mrpc,
-            args.workload or DEFAULT_WORKLOADS,
-            args.sst2,
-            args.threads,
-            args.callers,
-            args.repeats,
-            args.max_isa,
-            args.frozen,
-            args.skip_padding,
-        )
-    )
-
-
-def check(results: Results) -> None:
-    """A time means nothing if the engine computed something else."""
-    for row in results.rows:
-        tolerance = FP32_TOLERANCE if row.precision == "fp32" else float("inf")
-        if row.agreement and not row.agreement.largest_difference < tolerance:
-            raise RefusalError(f"{row.name} differs from the stock model by {row.agreement.largest_difference:.2g}")
-
-
-def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
-    parser.add_argument("--mrpc", type=Path, required=True, metavar="FILE", help=f"the text: {WHERE_MRPC_IS}")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, for benchmarks.chart")
-    parser.add_argument("--prepare", action="store_true", help="install, export, fuse and convert, but time nothing")
-
-    what = parser.add_argument_group("what is timed")
-    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    what.add_argument("--model", choices=MODELS, default="bert-base", help="default: %(default)s, as a classifier")
-    what.add_argument("--engine", choices=ENGINES, metavar="NAME", help="of %(choices)s; default: all", **several)
-    what.add_argument("--precision", choices=PRECISIONS, help="default: those that the CPU runs natively", **several)
-    what.add_argument(
-        "--workload",
-        type=workload,
-        metavar="NAME",
-        help=f"any BATCHxLENGTH, which has no padding, or a typical MRPC batch; default: {' '.join(DEFAULT_WORKLOADS)}",
-        **several,
-    )
-    what.add_argument("--sst2", type=Path, metavar="FILE", help="also score every engine on SST-2's dev.tsv")
-
-    how = parser.add_argument_group("how")
-    how.add_argument("--threads", type=positive_int, default=2, help="cores for each engine (default: %(default)s)")
-    how.add_argument("--callers", type=positive_int, default=1, help="threads that call at once (default: %(default)s)")
-    how.add_argument("--repeats", type=positive_int, default=3, help="turns of each engine (default: %(default)s)")
-    how.add_argument("--max-isa", choices=ISA_CAPS, help="cap the instruction set of every engine that allows it")
-    how.add_argument("--frozen", action="store_true", help="run TensorFlow's models as frozen graphs in a session")
-    how.add_argument("--skip-padding", action="store_true", help="fuse with --skip-padding, for token-level heads")
-    return parser
-
-
-def workload(name: str) -> str:
-    if name not in MRPC_WORKLOADS and not UNPADDED.fullmatch(name):
-        raise argparse.ArgumentTypeError(f"{name!r} is neither BATCHxLENGTH nor one of {', '.join(MRPC_WORKLOADS)}")
-    return name
 
 
 if __name__ == "__main__":

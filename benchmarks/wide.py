@@ -1,16 +1,15 @@
 """Times other models, shapes and ways of calling, and prints how each compares with the fastest peer."""
 
-import argparse
+import sys
 from collections.abc import Iterator, Sequence
 
-from benchmarks import run
 from benchmarks.engines import ENGINES, FUSED
-from benchmarks.measure import measure
+from benchmarks.measure import check, measure
+from benchmarks.options import option_parser, plan_of
 from benchmarks.report import table
 from benchmarks.results import Results, Row
 from model_modifier import cli
 
-# Options of benchmarks.run.
 CASES = {
     "batches": "--workload 2x32 32x32 256x8",
     "lengths": "--workload 1x1 1x4 1x8 1x32 1x512",
@@ -18,6 +17,7 @@ CASES = {
     "four-callers": "--callers 4 --workload mrpc-1xexact 1x16",
     "frozen": "--frozen --workload mrpc-8xlongest 1x16",
     "token-head": "--model bert-ner --workload mrpc-8xlongest 1x128 8x128 1x384",
+    "token-head-skip-padding": "--model bert-ner --skip-padding --workload mrpc-8xlongest",
     "distilbert": "--model distilbert --workload mrpc-8xlongest 1x16 1x128",
     "roberta": "--model roberta --workload mrpc-8xlongest 1x16",
     "bert-large": "--model bert-large --workload 1x16 1x384",
@@ -28,16 +28,15 @@ PEERS = [engine.name for engine in ENGINES.values() if engine.is_peer]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.wide", description=__doc__, epilog="Other options go to benchmarks.run."
-    )
+    parser = option_parser("python -m benchmarks.wide", __doc__)
     parser.add_argument("--case", choices=CASES, nargs="+", default=CASES, metavar="NAME", help="of %(choices)s")
-    args, others = parser.parse_known_args(argv)
-    engines = [] if "--engine" in others else ["--engine", FUSED.name, *PEERS]
+    given = sys.argv[1:] if argv is None else argv
+    args = parser.parse_args(given)
+    engines = [] if args.engine else ["--engine", FUSED.name, *PEERS]
     lines: list[list[str]] = []
     for case in args.case:
-        results = measure(run.plan_of(run.parser().parse_args([*CASES[case].split(), *engines, *others])))
-        run.check(results)
+        results = measure(plan_of(parser.parse_args([*CASES[case].split(), *engines, *given])))
+        check(results)
         lines += summarize(case, results)
     header = [f"{row.precision}{what}" for row in fused_rows(results) for what in (", ms", ", fastest peer", " ratio")]
     print(table(["case", "workload", *header], lines))
