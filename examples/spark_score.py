@@ -51,6 +51,8 @@ def score_files(spark: SparkSession, args: argparse.Namespace) -> None:
         raise RefusalError(f"{args.input} has no files that end in .parquet, so it has no columns: leave out --column")
     else:
         frame, columns = read_lines(lines), TEXT_COLUMNS
+        if frame.isEmpty():
+            raise RefusalError(f"{args.input} holds no text")
     scoring = Scoring(args.model.resolve(), columns, tuple(args.outputs), args.batch_size, args.max_length)
     score(frame, scoring, args.rows_per_task).write.parquet(args.output)
 
@@ -64,8 +66,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--column", action="append", help="Parquet's text column, twice for pairs (default: text)")
     parser.add_argument("--outputs", nargs="+", default=[], metavar="NAME", help="default: all with a vector a text")
     parser.add_argument("--max-length", type=positive_int, help="longer texts are cut (default: the model's limit)")
-    parser.add_argument("--batch-size", type=positive_int, default=32, help="default: %(default)s")
-    parser.add_argument("--rows-per-task", type=positive_int, default=5000, help="default: %(default)s")
+    parser.add_argument("--batch-size", type=positive_int, default=32, help="texts a call (default: %(default)s)")
+    parser.add_argument("--rows-per-task", type=positive_int, default=5000, help="at most (default: %(default)s)")
     parser.add_argument("--task-cores", type=positive_int, help="a task's cores and threads (default: spark.task.cpus)")
     args = parser.parse_args(argv)
     if len(args.column or []) > 2:

@@ -14,6 +14,7 @@ from model_modifier.errors import RefusalError
 Text = str | tuple[str, str]
 
 _DELIMITERS = "\t,;|"
+_SWALLOWED_ROW = re.compile(r"\n[^\t\n]+\t")
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"\t]*(?:""[^"\t]*)*"(?![^\t\n])')
 
 
@@ -61,6 +62,11 @@ def read_table(path: Path, columns: Mapping[str, Sequence[str]]) -> list[Row]:
     _, header = next(records)
     rows = []
     for place, cells in records:
+        if any(_SWALLOWED_ROW.search(cell) for cell in cells):
+            raise RefusalError(
+                f"{place}: a cell holds the rows below it, as when a spreadsheet opens a file with an unbalanced "
+                "quote; use the original file"
+            )
         if len(cells) <= max(positions.values()) or any(cells[len(header) :]):
             raise RefusalError(f"{place}: {len(cells)} fields, but the header has {len(header)}")
         for name, position in positions.items():

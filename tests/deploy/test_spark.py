@@ -82,6 +82,7 @@ def test_a_text_file_as_windows_saves_it_is_scored(tiny_classifier, tmp_path):
         ("in.txt", b"a\tb\tc", "a line holds one text or a tab-separated pair"),
         ("in.parquet", {"sentence": ["a"]}, "no column of strings named 'text'; it has sentence"),
         ("in.parquet", {"text": ["a"], "Logits": [1]}, "'logits' has the name of a column"),
+        ("in.txt", b" \n", "in.txt holds no text"),
         ("missing.txt", None, "Path does not exist"),
         ("_in.txt", b"the cat", "no file that Spark reads"),
     ],

@@ -67,6 +67,7 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, form):
         (ROWS[0] + "\n" + CLEAN, r"dev.tsv:1: a row lies above the header"),
         ("\n".join(ROWS), r"dev.tsv:1: expected a header"),
         (MRPC_HEADER, r"no rows"),
+        (spreadsheet([CELLS[0], [1, 1, 2, "a", f"b\n{ROWS[1]}"]]), r"dev.tsv:2: a cell holds the rows below it"),
         (CLEAN.encode("cp1252"), r"dev.tsv:3: this is not UTF-8"),
         ('label,sentence1,sentence2\n1,a,b\n1,"a,b\n0,c,d\n', r"dev.tsv:3: .* quotes"),
     ],
