@@ -56,9 +56,11 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         help="default: as the model's tokenizer does, or true if the vocabulary has no capitals",
     )
     parser.add_argument(
-        "--max_seq_length", type=options.positive_int, help=f"default: the model's fixed length, or {MAX_SEQ_LENGTH}"
+        "--max_seq_length",
+        type=options.positive_int,
+        help=f"longer pairs are cut (default: the model's fixed length, or {MAX_SEQ_LENGTH})",
     )
-    parser.add_argument("--batch_size", type=options.positive_int, default=32, help="default: 32")
+    parser.add_argument("--batch_size", type=options.positive_int, default=32, help="pairs a call (default: 32)")
     parser.add_argument("--out_file", type=Path, help="a CSV file to which the scores are appended")
     parser.add_argument("--predictions", type=Path, metavar="FILE", help="write each pair's class, one a line")
     options.add_precision_flags(parser)

@@ -39,7 +39,7 @@ def evaluate(model: TextModel, data: squad.Squad, batch_size: int, length: int, 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-m", "--model", default=MODEL, metavar="NAME_OR_PATH", help="default: %(default)s")
+    parser.add_argument("-m", "--model", default=MODEL, help="a Hub name or a model on disk (default: %(default)s)")
     parser.add_argument(
         "--data", type=Path, required=True, metavar="FILE", help="SQuAD's dev-v1.1.json or dev-v2.0.json"
     )
@@ -52,7 +52,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help=f"tokens a window (default: {SQUAD_LENGTH})",
     )
     parser.add_argument(
-        "-b", "--batch_sizes", type=options.positive_int, nargs="+", default=[16], metavar="BATCH", help="default: 16"
+        "-b",
+        "--batch_sizes",
+        type=options.positive_int,
+        nargs="+",
+        default=[16],
+        metavar="BATCH",
+        help="windows a call (default: 16)",
     )
     parser.add_argument(
         "-t",

@@ -49,7 +49,9 @@ def estimate_qps(system: loadgen.SystemUnderTest, windows: int, scenario: str) -
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Threads: {', '.join(THREAD_VARIABLES)}.")
-    parser.add_argument("-m", "--model", default=MODEL, help="a frozen .pb, a SavedModel or a Hub name (%(default)s)")
+    parser.add_argument(
+        "-m", "--model", default=MODEL, help="a frozen .pb, a SavedModel or a Hub name (default: %(default)s)"
+    )
     parser.add_argument("--data", type=Path, required=True, metavar="FILE", help="SQuAD's dev-v1.1.json")
     parser.add_argument("--scenario", choices=loadgen.SCENARIOS, default="Offline", help="default: Offline")
     parser.add_argument("--accuracy", action="store_true", help="answer each question once, and score LoadGen's log")
@@ -64,9 +66,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--duration",
         type=options.positive_float,
         metavar="SECONDS",
-        help=f"the least (default: {MLPERF_SECONDS}; with --max_examples, one query for each window and no more)",
+        help=f"the shortest run (default: {MLPERF_SECONDS}; with --max_examples, one query for each window)",
     )
-    parser.add_argument("--target_qps", type=options.positive_float, help="default: estimated from a few windows")
+    parser.add_argument(
+        "--target_qps", type=options.positive_float, help="windows a second (default: estimated from a trial)"
+    )
     parser.add_argument(
         "--latency_ms",
         type=options.positive_float,
@@ -74,7 +78,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help="Server's bound on the 99th percentile (default: %(default)s)",
     )
     parser.add_argument("--original", action="store_true", help="run the Hub model as it is, not fused")
-    parser.add_argument("--log_dir", type=Path, default=Path("mlperf_logs"), help="default: %(default)s")
+    parser.add_argument(
+        "--log_dir", type=Path, default=Path("mlperf_logs"), help="for LoadGen's logs (default: %(default)s)"
+    )
     parser.add_argument("--profile", action="store_true", help="write a TensorFlow trace below the log folder")
     options.add_precision_flags(parser, "--quantized")
     options.add_wiring_flags(parser)

@@ -60,10 +60,10 @@ def show_scores(models: Mapping[str, TextModel], data: glue.LabelledTexts, batch
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", nargs="*", metavar="TEXT")
+    parser.add_argument("texts", nargs="*", metavar="TEXT", help="a text to label")
     parser.add_argument("-m", "--model", default=MODEL, help="a Hub name or a model on disk (default: %(default)s)")
     parser.add_argument("--data", type=Path, metavar="FILE", help="score SST-2's dev.tsv")
-    parser.add_argument("--batch_size", type=options.positive_int, default=32, help="default: 32")
+    parser.add_argument("--batch_size", type=options.positive_int, default=32, help="texts a call (default: 32)")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--original", action="store_true", help="run the Hub model as it is, not fused")
     which.add_argument("--compare", action="store_true", help="run both the original and the fused model")

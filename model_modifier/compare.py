@@ -178,8 +178,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--text", type=Path, required=True, metavar="FILE", help="one text or tab-separated pair a line"
     )
-    parser.add_argument("--batch-size", type=options.positive_int, default=1, metavar="N", help="default: 1")
-    parser.add_argument("--max-length", type=options.positive_int, metavar="N", help="default: the model's limit")
+    parser.add_argument(
+        "--batch-size", type=options.positive_int, default=1, metavar="N", help="texts a call (default: 1)"
+    )
+    parser.add_argument(
+        "--max-length", type=options.positive_int, metavar="N", help="longer texts are cut (default: the model's limit)"
+    )
     parser.add_argument("--pad", action="store_true", help="pad to --max-length, and not to each batch's longest text")
     parser.add_argument(
         "--tolerance",

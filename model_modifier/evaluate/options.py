@@ -50,7 +50,9 @@ def add_wiring_flags(parser: argparse.ArgumentParser, tokenizer_flag: str = "--t
         metavar="ROLE=NAME",
         help=f"what to feed an input: {', '.join(reversed(ROLES))}; may be repeated",
     )
-    group.add_argument("--output", action="append", default=[], metavar="NAME", help="which to read; may be repeated")
+    group.add_argument(
+        "--output", action="append", default=[], metavar="NAME", help="an output to read; may be repeated"
+    )
 
 
 def wiring(args: argparse.Namespace) -> Wiring:
