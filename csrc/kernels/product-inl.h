@@ -176,6 +176,11 @@ HWY_NOINLINE void MultiplyBlock(const typename F::Row* rows, size_t count, const
 template <class F>
 void Multiply(const Product& p) {
   alignas(64) typename F::Block staged;
+  for (size_t r = 0; p.accumulate && r < p.rows; ++r) {
+    float* out = p.out[r];
+    const float* bias = p.bias + p.first_column;
+    for (size_t c = 0, end = p.columns; c < end; c += kLanes) Store(hn::Add(Load(out + c), Load(bias + c)), out + c);
+  }
   const auto weights = [&](size_t channel, size_t column) {
     return p.weights + PackedOffset<F>(p.depth, p.all_columns, channel, p.first_column + column);
   };
@@ -192,11 +197,6 @@ void Multiply(const Product& p) {
       MultiplyBlock<F>(rows, p.rows, F::Stage(*As<typename F::Packed>(weights(channel, column)), depth, staged), depth,
                        {out, p.accumulate || channel > 0 ? out : bias}, {reinterpret_cast<uintptr_t>(next), stride});
     }
-  }
-  for (size_t r = 0; p.accumulate && r < p.rows; ++r) {
-    float* out = p.out[r];
-    const float* bias = p.bias + p.first_column;
-    for (size_t c = 0, end = p.columns; c < end; c += kLanes) Store(hn::Add(Load(out + c), Load(bias + c)), out + c);
   }
 }
 
