@@ -79,7 +79,8 @@ def test_calibrating_on_training_text_lowers_the_error_on_dev_text(name, variant
     configure(fused, Changes(calibrate=True, quant_factors_path=tmp_path / "ranges"))
     answers("train", 256)
     configure(fused, Changes(calibrate=False))
-    before, after = (np.sqrt(np.mean((each - exact) ** 2)) for each in (plain, answers("dev")))
+    # Ten borderline sentences hold half of a classifier's squared error, so its mean moves with any change in rounding.
+    before, after = (np.median(np.abs(each - exact)) for each in (plain, answers("dev")))
 
-    print(f"{name}: the root-mean-square error of {output} falls from {before:.2g} to {after:.2g}")
-    assert after < 0.95 * before
+    print(f"{name}: the median error of {output} falls from {before:.2g} to {after:.2g}")
+    assert after < 0.85 * before
