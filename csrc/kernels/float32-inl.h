@@ -1,4 +1,4 @@
-// fp32 formats.
+// The plain fp32 format.
 #pragma once
 
 #include "kernels/elementwise-inl.h"
@@ -36,99 +36,6 @@ struct Float32 : Format<float, float, Floats, kPanelRows, kPanelVectors> {
     UNROLL
     for (size_t i = 0; i < kStep; ++i) {
       FloatStep(sums, [&](size_t r) { return rows[r] + i; }, weights + i * kColumns);
-    }
-  }
-};
-
-// Winograd's inner product: x₀w₀ + x₁w₁ = (x₀ + w₁)(x₁ + w₀) - x₀x₁ - w₀w₁. The last two terms sum to one offset for
-// each row and one for each column, so a multiplication becomes two additions. AMD Zen has adders beside its
-// multipliers, and taking half of the pairs this way keeps both kinds busy.
-//
-// The tile's two vectors take turns. For each pair one multiplies plainly, and the other then adds its weights to x₀
-// and x₁ in place. That needs no further register, and so leaves sixteen enough sums to hide the latency.
-//
-// To round no worse than a plain product, rows and columns are scaled to a like size by powers of two, and every other
-// pair that a vector takes has its second channel negated on both sides, so that the offsets of one-signed inputs
-// cancel.
-struct Winograd : Format<float, float, Floats, kHas32Registers ? 12 : 5, 2> {
-  static constexpr size_t kStep = 4;
-  static constexpr bool kScaled = true;
-  static constexpr float kSigns[16] = {1, 1, 1, 1, 1, -1, 1, -1, 1, 1, 1, 1, 1, -1, 1, -1};
-  static_assert(!MM_WINOGRAD || kLanes % 8 == 0);
-
-  // The power of two nearest to the root of a mean square.
-  static HWY_INLINE Floats ScaleOf(Floats mean_square) {
-    return hn::And(hn::Sqrt(hn::Add(mean_square, mean_square)), hn::BitCast(df, hn::Set(di, 0x7f800000)));
-  }
-  static HWY_INLINE Floats Inverse(Floats scale) {
-    return hn::IfThenZeroElse(hn::Eq(scale, hn::Zero(df)), hn::Div(Splat(1), scale));
-  }
-
-  static void Condition(Block& block, size_t depth) {
-    for (size_t column = 0; column < kColumns; column += kLanes) {
-      const auto at = [&](size_t k) { return block.values + k * kColumns + column; };
-      Floats squares = hn::Zero(df), offset = hn::Zero(df);
-      for (size_t k = 0; k < depth; ++k) squares = hn::MulAdd(Load(at(k)), Load(at(k)), squares);
-      const Floats scale = ScaleOf(hn::Div(squares, Splat(static_cast<float>(depth)))), inverse = Inverse(scale);
-      for (size_t k = 0; k < depth; ++k) Store(hn::Mul(Load(at(k)), hn::Mul(inverse, Splat(kSigns[k % 8]))), at(k));
-      for (size_t k = column / kLanes * 2; k < depth; k += kStep) {
-        offset = hn::NegMulAdd(Load(at(k)), Load(at(k + 1)), offset);
-      }
-      Store(scale, block.scales + column);
-      Store(offset, block.offsets + column);
-    }
-  }
-
-  static void PackBlock(const Matrix& matrix, size_t channel, size_t depth, size_t column, Block& block) {
-    Interleave<1, kColumns>(matrix, channel, depth, column, block.values);
-    Condition(block, depth);
-  }
-
-  static void Encode(const float* values, size_t count, const float*, const float*, Row& row) {
-    const float squares = Total(count, [&](size_t i) { return hn::Mul(Load(values + i), Load(values + i)); });
-    const Floats scale = ScaleOf(Splat(squares / static_cast<float>(count)));
-    const Floats factors = hn::Mul(Inverse(scale), Load(kSigns));
-    row.scale = hn::GetLane(scale);
-    float pairs[kLanes];
-    const auto products = [&](size_t i) {
-      const Floats x = hn::Mul(Load(values + i), factors);
-      Store(x, row.values + i);
-      return hn::Mul(x, hn::Reverse2(df, x));
-    };
-    Store(LaneTotals(count, products), pairs);
-    row.offsets[0] = row.offsets[1] = 0;
-    for (size_t pair = 0; pair < kLanes / 2; ++pair) row.offsets[pair % 2] -= pairs[2 * pair];
-  }
-
-  static HWY_INLINE Floats Start(const Row& row, const Block& block, size_t v) {
-    return hn::Add(Splat(row.offsets[v]), Load(block.offsets + v * kLanes));
-  }
-
-  template <size_t R>
-  static HWY_INLINE void Step(TileRows<float> rows, const float* weights, Floats (&sums)[R][kVectors]) {
-    UNROLL
-    for (size_t v = 0; v < kVectors; ++v, weights += 2 * kColumns) {
-      const size_t plain = 1 - v;
-      const auto weight = [&](size_t i, size_t vector) {
-        return Pinned(Load(weights + i * kColumns + vector * kLanes));
-      };
-      const Floats p0 = weight(0, plain), p1 = weight(1, plain), w1 = weight(1, v), w0 = weight(0, v);
-      UNROLL
-      for (size_t r = 0; r < R; ++r) {
-        // In assembly, because the order matters by a tenth, and GCC spills if it has to fill every register.
-        Floats x0, x1;
-        asm volatile(
-            "vbroadcastss %[first], %[x0]\n"
-            "vbroadcastss %[second], %[x1]\n"
-            "vfmadd231ps %[p0], %[x0], %[plain]\n"
-            "vfmadd231ps %[p1], %[x1], %[plain]\n"
-            "vaddps %[w1], %[x0], %[x0]\n"
-            "vaddps %[w0], %[x1], %[x1]\n"
-            "vfmadd231ps %[x0], %[x1], %[paired]"
-            : [plain] "+v"(sums[r][plain].raw), [paired] "+v"(sums[r][v].raw), [x0] "=&v"(x0.raw), [x1] "=&v"(x1.raw)
-            : [first] "m"(rows[r][2 * v]), [second] "m"(rows[r][2 * v + 1]), [p0] "v"(p0.raw), [p1] "v"(p1.raw),
-              [w0] "v"(w0.raw), [w1] "v"(w1.raw));
-      }
     }
   }
 };

@@ -35,7 +35,7 @@ inline constexpr size_t kLineBytes = 64;
 [[gnu::always_inline]] inline void PrefetchToWrite(const void* address) {
 #if defined(__x86_64__)
   // Compilers emit this only for CPUs that list it, but the others treat it as a no-op.
-  asm volatile("prefetchw %a0" : : "p"(address));
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
 #else
   __builtin_prefetch(address, 1);
 #endif

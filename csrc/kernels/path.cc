@@ -5,11 +5,18 @@
 #if MM_AMX
 #include "kernels/amx-inl.h"
 #endif
+#if MM_WINOGRAD
+#include "kernels/winograd-inl.h"
+#endif
 
 namespace model_modifier {
 namespace {
 
-using Fp32 = hwy::If<MM_WINOGRAD, Winograd, Float32>;
+#if MM_WINOGRAD
+using Fp32 = Winograd;
+#else
+using Fp32 = Float32;
+#endif
 
 constexpr ProductKernels kFloat32 = ProductsOf<Fp32, Float32>(MM_WINOGRAD ? "Winograd products" : "multiply-add");
 #if MM_AMX

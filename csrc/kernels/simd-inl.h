@@ -37,11 +37,12 @@ struct Count {
 // Covers `rows` with tiles of up to kMost, and calls `function` with the height of each as a compile-time constant.
 // Heights differ by at most one, because a very low tile is bound by latency.
 template <size_t kMost, class Function>
-HWY_INLINE void ForEachTile(size_t rows, const Function& function, size_t tiles = 0) {
-  if (!tiles) tiles = DivideUp(rows, kMost);
-  for (; rows > tiles * (kMost - 1); rows -= kMost, --tiles) function(Count<kMost>());
+HWY_INLINE void ForEachTile(size_t rows, const Function& function) {
+  for (size_t tiles = DivideUp(rows, kMost); rows > tiles * (kMost - 1); rows -= kMost, --tiles) {
+    function(Count<kMost>());
+  }
   if constexpr (kMost > 1) {
-    if (rows) ForEachTile<kMost - 1>(rows, function, tiles);
+    if (rows) ForEachTile<kMost - 1>(rows, function);
   }
 }
 
