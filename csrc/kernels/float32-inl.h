@@ -21,8 +21,6 @@ constexpr size_t kPanelRows = (kHas32Registers ? 24 : 12) / kPanelVectors;
 struct Float32 : Format<float, float, Floats, kPanelRows, kPanelVectors> {
   static constexpr size_t kStep = 2;
 
-  static void Condition(Block&, size_t) {}
-
   static void PackBlock(const Matrix& matrix, size_t channel, size_t depth, size_t column, Block& block) {
     Interleave<1, kColumns>(matrix, channel, depth, column, block.values);
   }

@@ -19,9 +19,7 @@ from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.check import NumericCheck
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.report import Encoder
-from model_modifier.settings import Settings, precision_name, precisions, rows_read
-
-_FULL_PRECISION = Settings(quantization=False, bfloat16=False, skip_padding=False, max_seq_len=0)
+from model_modifier.settings import DEFAULTS, Settings, precision_name, precisions, rows_read
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Fusion:
         errors = []
         if check:
             is_reduced = set(precisions(op.stored)) != {"fp32"}
-            variants = [_FULL_PRECISION, *[Settings(skip_padding=False, max_seq_len=0)] * is_reduced]
+            variants = [DEFAULTS, *[Settings(skip_padding=False, max_seq_len=0)] * is_reduced]
             original = run[-1].occurrence.results[0]
             tensors = [self._in_place_of(original, _with_settings(op, each), run) for each in variants]
             errors = check.errors(trial_of(self._form, run, tensors))

@@ -15,10 +15,10 @@ from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import Graph, Model
-from model_modifier.model.calls import functions_reached
 from model_modifier.model.edges import tensors_of
 from model_modifier.model.frozen import loose_ends, set_up_nodes
-from model_modifier.model.pruning import drop_functions
+from model_modifier.model.pruning import drop_uncalled_functions
+from model_modifier.model.sessions import unoptimized_config
 from model_modifier.settings import bert_ops
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -76,11 +76,10 @@ def _ends(path: Path, graph: Graph, name: str | None) -> tuple[dict[str, str], d
 
 def _config(model: Model) -> tf.compat.v1.ConfigProto:
     """TensorFlow's optimisers copy a frozen graph's weights in each pass, and have little to gain once it is fused."""
-    config = tf.compat.v1.ConfigProto()
-    if model.is_frozen and bert_ops(model):
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
-        config.experimental.disable_output_partition_graphs = True
+    if not (model.is_frozen and bert_ops(model)):
+        return tf.compat.v1.ConfigProto()
+    config = unoptimized_config()
+    config.experimental.disable_output_partition_graphs = True
     return config
 
 
@@ -90,8 +89,7 @@ def _load(model: Model, graph: Graph, session: tf.compat.v1.Session) -> None:
         session.run(set_up_nodes(graph))
         return
     # Keras saves hundreds of functions that no signature calls, and importing them would take most of the load time.
-    drop_functions(graph, graph.functions().keys() - functions_reached(graph, graph.graph_def.node))
-    del graph.graph_def.library.gradient[:]
+    drop_uncalled_functions(graph)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "saved_model.pb").write_bytes(SavedModel(meta_graphs=[graph.meta_graph]).SerializeToString())
         for part in ("variables", "assets"):

@@ -14,6 +14,7 @@ from model_modifier.graph.sizes import Unknown
 from model_modifier.match.samples import Samples, Trial
 from model_modifier.match.search import is_boundary
 from model_modifier.model import Checkpoint
+from model_modifier.model.sessions import unoptimized_config
 
 
 class Bench:
@@ -36,9 +37,8 @@ class Bench:
     def session(self) -> tf.compat.v1.Session:
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(self._graph, name="")
-        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+        config = unoptimized_config()
+        config.device_count["GPU"] = 0
         return tf.compat.v1.Session(graph=graph, config=config)
 
     def feeds(self) -> dict[str, np.ndarray]:

@@ -3,6 +3,7 @@
 from collections.abc import Container, MutableSequence, Sequence
 from typing import Any
 
+from model_modifier.model.calls import functions_reached
 from model_modifier.model.edges import colocated_with
 from model_modifier.model.stored import Graph
 
@@ -25,3 +26,9 @@ def keep_nodes(graph: Graph, names: Container[str]) -> None:
 def drop_functions(graph: Graph, names: Container[str]) -> None:
     functions = graph.graph_def.library.function
     keep_positions(functions, [position for position, each in enumerate(functions) if each.signature.name not in names])
+
+
+def drop_uncalled_functions(graph: Graph) -> None:
+    """Keeps the functions that the top level reaches. Gradients go too, as they may name the others."""
+    drop_functions(graph, graph.functions().keys() - functions_reached(graph, graph.graph_def.node))
+    graph.graph_def.library.ClearField("gradient")

@@ -13,11 +13,11 @@ from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 
 from model_modifier.errors import RefusalError
 from model_modifier.model.arguments import add_handle_argument, drop_unused_arguments
-from model_modifier.model.calls import functions_reached, top_level_calls
+from model_modifier.model.calls import top_level_calls
 from model_modifier.model.checkpoint import Variable
 from model_modifier.model.edges import ancestors, node_of, tensors_of, unused_name
 from model_modifier.model.entry_points import EntryPoint, Kind, entry_points
-from model_modifier.model.pruning import drop_functions, keep_nodes
+from model_modifier.model.pruning import drop_uncalled_functions, keep_nodes
 from model_modifier.model.resources import make_resources
 from model_modifier.model.stored import SET_UP_COLLECTION, Graph, Model
 
@@ -91,9 +91,7 @@ class ServingGraph:
             meta_graph.ClearField(part)
         meta_graph.meta_info_def.ClearField("function_aliases")
         keep_nodes(self.graph, ancestors(self.graph.top_level(), _named_tensors(meta_graph)))
-        reached = functions_reached(self.graph, self.graph.graph_def.node)
-        drop_functions(self.graph, self.graph.functions().keys() - reached)
-        library.ClearField("gradient")
+        drop_uncalled_functions(self.graph)
         library.ClearField("registered_gradients")
         if table := next((node for node in self.graph.nodes() if "Mutable" in node.op), None):
             raise RefusalError(f"The table {table.name} keeps its contents in the checkpoint. Leave --compact out.")
