@@ -64,7 +64,7 @@ add_library(encoder STATIC ${ENCODER_SOURCES} ${PATH_OBJECTS})
 target_link_libraries(encoder PUBLIC Threads::Threads)
 
 if(MM_OP)
-  file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/tensorflow/*.cc)
+  file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/op/*.cc)
   add_library(bert_op SHARED ${OP_SOURCES})
   target_include_directories(bert_op SYSTEM PRIVATE ${TF_ROOT}/include)
   target_compile_definitions(bert_op PRIVATE _GLIBCXX_USE_CXX11_ABI=1 EIGEN_MAX_ALIGN_BYTES=64)
@@ -76,7 +76,7 @@ if(MM_OP)
   endif()
   target_link_libraries(bert_op PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,encoder> ${TF_ROOT}/libtensorflow_framework.so.2)
   target_link_options(bert_op PRIVATE
-    LINKER:--no-undefined LINKER:--version-script=${CMAKE_SOURCE_DIR}/csrc/tensorflow/exports.map)
+    LINKER:--no-undefined LINKER:--version-script=${CMAKE_SOURCE_DIR}/csrc/op/exports.map)
 
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from model_modifier.cache import cache_folder
 from model_modifier.errors import RefusalError
+from model_modifier.export.cache import cache_folder
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 REQUIREMENTS = REPOSITORY / "benchmarks" / "requirements.txt"

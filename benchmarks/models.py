@@ -18,7 +18,7 @@ from benchmarks.engines import FUSED, Contestant
 from benchmarks.protocol import Batch, Conversion, Head, Precision
 from benchmarks.stretch import stretched
 from model_modifier import hub
-from model_modifier.cache import cache_folder
+from model_modifier.export.cache import cache_folder
 from model_modifier.model import entry_points, read_model
 from model_modifier.replace import replace
 

@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
 
-from model_modifier.cache import cache_folder
+from model_modifier.export.cache import cache_folder
 from model_modifier.model.staging import staged
 
 LENGTH_KEYS = {"config.json": "max_position_embeddings", "tokenizer_config.json": "model_max_length"}

@@ -12,7 +12,7 @@ from model_modifier.evaluate import glue, options
 from model_modifier.evaluate.conversion import Conversion, open_model
 from model_modifier.evaluate.results import append_result, check_file, read_results, write_text
 from model_modifier.evaluate.text_model import TextModel
-from model_modifier.fused.validation import validate
+from model_modifier.op.validation import validate
 
 MAX_SEQ_LENGTH = 128
 

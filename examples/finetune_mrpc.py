@@ -13,11 +13,11 @@ if __name__ == "__main__":  # TensorFlow reads this when it is imported.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 from model_modifier import cli, hub
-from model_modifier.cache import cache_folder
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate import glue, options
 from model_modifier.evaluate.predictor import progress_bar
 from model_modifier.evaluate.tokens import Tokenizer, Tokens, pad
+from model_modifier.export.cache import cache_folder
 
 # isort: split
 import numpy as np

@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from model_modifier import cli
 from model_modifier.errors import RefusalError
-from model_modifier.fused import calibration
-from model_modifier.fused.compact import compact
-from model_modifier.fused.description import Description
-from model_modifier.fused.expectations import Expectations
-from model_modifier.fused.validation import validate
 from model_modifier.model import Model, check_destination, read_model, write_in_place, write_model
+from model_modifier.op import calibration
+from model_modifier.op.compact import compact
+from model_modifier.op.expectations import Expectations
+from model_modifier.op.summary import Description
+from model_modifier.op.validation import validate
 from model_modifier.settings import DEFAULTS, OP, Settings, apply_settings, bert_ops
 
 log = logging.getLogger("model_modifier.configure_bert_op")

@@ -11,7 +11,6 @@ from model_modifier.bert.recipe import bert_recipe, pattern_of
 from model_modifier.errors import RefusalError
 from model_modifier.graph.body import Body, Node
 from model_modifier.graph.inline import Library, read_function, read_top_level
-from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.expressions import Step
 from model_modifier.match.extract import describe
@@ -23,6 +22,7 @@ from model_modifier.match.search import search, search_body
 from model_modifier.model import Graph, Model, entry_points, read_model
 from model_modifier.model.calls import functions_reached
 from model_modifier.model.edges import node_of
+from model_modifier.normal.form import NormalForm
 from model_modifier.settings import bert_ops
 
 

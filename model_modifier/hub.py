@@ -15,8 +15,8 @@ import huggingface_hub
 import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from model_modifier.cache import cache_folder
 from model_modifier.errors import RefusalError
+from model_modifier.export.cache import cache_folder
 from model_modifier.model.destination import check_writable
 from model_modifier.model.staging import staged
 from model_modifier.model.stored import FINGERPRINT_FILE, GRAPH_FILES

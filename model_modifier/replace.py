@@ -11,9 +11,7 @@ from model_modifier import cli
 from model_modifier.bert.layers import check_target
 from model_modifier.bert.recipe import bert_recipe
 from model_modifier.errors import RefusalError
-from model_modifier.fused.compact import compact as compacted
 from model_modifier.graph.body import Node
-from model_modifier.match.check import NumericCheck
 from model_modifier.match.files import read_proto
 from model_modifier.match.recipe_pb2 import Recipe
 from model_modifier.match.recipes import CheckedRecipe, check_recipe
@@ -21,10 +19,12 @@ from model_modifier.model import Model, check_destination, keep_outputs, pin_sha
 from model_modifier.model.keras import has_config_beside
 from model_modifier.model.op_defs import op_def
 from model_modifier.model.stored import names_a_graph_file
+from model_modifier.op.compact import compact as compacted
 from model_modifier.report import FunctionReport, Report
 from model_modifier.rewrite.bodies import BodyRewriter, Ledger
 from model_modifier.rewrite.graphs import GraphRewriter
 from model_modifier.settings import OP, Settings, bert_ops
+from model_modifier.verify.check import NumericCheck
 
 PathLike = str | os.PathLike[str]
 

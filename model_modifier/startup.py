@@ -24,7 +24,7 @@ def _is_own_command() -> bool:
     if program == "-m":  # Python is still importing the packages above the module.
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m").startswith("model_modifier.")
     # The op's source tells a checkout from site-packages, where other programs lie beside this package.
-    return program.endswith(".py") and (Path(program).resolve().parent.parent / "csrc/tensorflow/bert_op.cc").is_file()
+    return program.endswith(".py") and (Path(program).resolve().parent.parent / "csrc/op/bert_op.cc").is_file()
 
 
 @contextmanager

@@ -7,9 +7,9 @@ import numpy as np
 
 from model_modifier.bert.layers import Layer, Mask
 from model_modifier.graph.body import Tensor
-from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.terms import View
-from model_modifier.match.samples import Fill, Trial
+from model_modifier.normal.form import NormalForm
+from model_modifier.normal.terms import View
+from model_modifier.verify.samples import Fill, Trial
 
 _LENGTHS = {0: 2, 1: 8}
 """For the batch and the positions."""

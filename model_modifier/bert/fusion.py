@@ -13,13 +13,13 @@ from model_modifier.bert.node import emit_bert_op
 from model_modifier.bert.trimming import trim_rows
 from model_modifier.graph.body import SHAPE_READERS, Body, Node, Tensor, reachable
 from model_modifier.graph.edit import data_ends, substitute
-from model_modifier.graph.emit import Emitter
-from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.unsupported import UnsupportedError
-from model_modifier.match.check import NumericCheck
 from model_modifier.match.recipes import CheckedRecipe
+from model_modifier.normal.emit import Emitter
+from model_modifier.normal.form import NormalForm
 from model_modifier.report import Encoder
 from model_modifier.settings import DEFAULTS, Settings, precision_name, precisions, rows_read
+from model_modifier.verify.check import NumericCheck
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.graph.body import Tensor
-from model_modifier.graph.emit import FLOAT
-from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.sizes import known
-from model_modifier.graph.terms import Term
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.outcomes import Captured
 from model_modifier.match.pattern_pb2 import Capture
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.match.search import Occurrence
+from model_modifier.normal.emit import FLOAT
+from model_modifier.normal.form import NormalForm
+from model_modifier.normal.terms import Term
 from model_modifier.settings import OP
+from model_modifier.shapes.sizes import known
 
 PARAMETER_RANKS = (3, 2, 3, 2, 3, 2, 3, 1, 1, 1, 2, 1, 2, 1, 1, 1)
 _NO_LABEL = AttrValue()

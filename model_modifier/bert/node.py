@@ -7,10 +7,10 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.bert.layers import Layer, Parameter
 from model_modifier.graph.body import Node, Tensor
-from model_modifier.graph.emit import BOOL, FLOAT, Emitter
-from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.variables import variable_behind
 from model_modifier.match.outcomes import Captured
+from model_modifier.normal.emit import BOOL, FLOAT, Emitter
+from model_modifier.normal.form import NormalForm
 
 FORMAT_VERSION = 1
 _ABSENT = (-1, 0, 0, 0, 0)

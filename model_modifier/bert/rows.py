@@ -10,11 +10,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from model_modifier.bert.signs import divisors, stays_finite
-from model_modifier.graph.algebra import weighted
 from model_modifier.graph.body import SHAPE_READERS, Node, Tensor
-from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.terms import LEAF, PRODUCT, Axis, Ref, Term, operands
 from model_modifier.match.outcomes import Captured
+from model_modifier.normal.algebra import weighted
+from model_modifier.normal.form import NormalForm
+from model_modifier.normal.terms import LEAF, PRODUCT, Axis, Ref, Term, operands
 
 RowAxes = tuple[Axis | None, ...]
 """A term's batch axis, or None if the batch is 1, and its position axis."""

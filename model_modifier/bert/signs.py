@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from model_modifier.graph.terms import CONSTANT, PRODUCT, REDUCTIONS, SUM, Term
+from model_modifier.normal.terms import CONSTANT, PRODUCT, REDUCTIONS, SUM, Term
 
 _TAME = REDUCTIONS | {SUM, "abs", "erf", "maximum", "minimum", "relu", "sigmoid", "tanh", "where"}
 _SMALLEST = 1e-18

@@ -6,9 +6,9 @@ from model_modifier.bert.node import emit_mask
 from model_modifier.bert.rows import RowProof
 from model_modifier.graph.body import Body, Node, Tensor, in_order, reachable
 from model_modifier.graph.edit import anchors, remove
-from model_modifier.graph.emit import Emitter
-from model_modifier.graph.normal_form import NormalForm
 from model_modifier.model.edges import unused_name
+from model_modifier.normal.emit import Emitter
+from model_modifier.normal.form import NormalForm
 
 
 def trim_rows(body: Body, ops: Sequence[Node]) -> None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from model_modifier import hub
-from model_modifier.cache import cache_folder
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.predictor import Predictor, Wiring
 from model_modifier.evaluate.text_model import TextModel
 from model_modifier.evaluate.tokens import Tokenizer
+from model_modifier.export.cache import cache_folder
 from model_modifier.model import Model, read_model
 from model_modifier.model.stored import graph_file_in
 from model_modifier.replace import replace

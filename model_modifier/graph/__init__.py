@@ -1,1 +1,1 @@
-"""The normal form of a graph: calls inlined, shapes symbolic, arithmetic in one spelling."""
+"""The nodes of a function or a graph, with calls inlined, linked so that they can be edited."""

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from model_modifier.graph.body import Node
-from model_modifier.graph.sizes import Shape
 from model_modifier.graph.unsupported import UnsupportedError
+from model_modifier.shapes.sizes import Shape
 
 IDENTITIES = frozenset({"Identity", "StopGradient", "Snapshot", "PreventGradient", "DeepCopy"})
 RESHAPES = frozenset({"Reshape", "ExpandDims", "Squeeze"})

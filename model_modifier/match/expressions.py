@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from model_modifier.graph.algebra import MAX_OPERANDS
 from model_modifier.match.pattern_pb2 import Capture, Definition
+from model_modifier.normal.algebra import MAX_OPERANDS
 
 Axes = tuple[str, ...]
 

@@ -9,9 +9,6 @@ import numpy as np
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from model_modifier.graph.body import Node, Tensor
-from model_modifier.graph.layout import Value
-from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.terms import CONSTANT, LEAF, PRODUCT, REDUCTIONS, SUM, Ref, Term
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.files import FORMAT_VERSION
 from model_modifier.match.formulas import MAX_AXES, RESERVED, PatternError, compile_pattern
@@ -19,6 +16,9 @@ from model_modifier.match.matcher import Matcher
 from model_modifier.match.outcomes import Miss
 from model_modifier.match.pattern_pb2 import Pattern
 from model_modifier.model.edges import unused_name
+from model_modifier.normal.form import NormalForm
+from model_modifier.normal.layout import Value
+from model_modifier.normal.terms import CONSTANT, LEAF, PRODUCT, REDUCTIONS, SUM, Ref, Term
 
 _ROOT = "result"
 _LETTERS = "abcdefghjklmnpqrstuvwxyz"

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from model_modifier.graph.algebra import power
 from model_modifier.graph.ops import ELEMENTWISE
-from model_modifier.graph.terms import REDUCTIONS
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match import expressions as ex
 from model_modifier.match.expressions import Alternative, Axes, Expression, Step
 from model_modifier.match.pattern_pb2 import Capture, Definition, Pattern
+from model_modifier.normal.algebra import power
+from model_modifier.normal.terms import REDUCTIONS
 
 MAX_STEPS = 20_000
 MAX_FORMULA_LENGTH = 4_000

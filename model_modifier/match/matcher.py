@@ -15,13 +15,6 @@ from itertools import islice, permutations, repeat
 from typing import Any
 
 from model_modifier.errors import RefusalError
-from model_modifier.graph.algebra import Part, Weighted, distributes, is_multiple, power, weighted
-from model_modifier.graph.arithmetic import function_detail
-from model_modifier.graph.emit import Slots
-from model_modifier.graph.layout import Value
-from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.sizes import Size, product
-from model_modifier.graph.terms import CONSTANT, PRODUCT, SUM, Ref, Term, operands
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match import expressions as ex
 from model_modifier.match.expressions import Alternative, Expression, Step
@@ -46,6 +39,13 @@ from model_modifier.match.outcomes import (
 )
 from model_modifier.match.pattern_pb2 import Capture, Definition
 from model_modifier.match.sharing import Sharing
+from model_modifier.normal.algebra import Part, Weighted, distributes, is_multiple, power, weighted
+from model_modifier.normal.arithmetic import function_detail
+from model_modifier.normal.emit import Slots
+from model_modifier.normal.form import NormalForm
+from model_modifier.normal.layout import Value
+from model_modifier.normal.terms import CONSTANT, PRODUCT, SUM, Ref, Term, operands
+from model_modifier.shapes.sizes import Size, product
 
 _RECURSION_LIMIT = 15_000
 _COMMUTATIVE = frozenset({"maximum", "minimum", "equal", "notequal", "logicaland", "logicalor"})

@@ -3,13 +3,13 @@
 from typing import Any
 
 from model_modifier.graph.body import Node
-from model_modifier.graph.layout import Value
-from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.terms import LEAF, Ref
 from model_modifier.match import expressions as ex
 from model_modifier.match.outcomes import TOLERANCE, is_close
 from model_modifier.match.pattern_pb2 import Definition
 from model_modifier.model.op_defs import defaults
+from model_modifier.normal.form import NormalForm
+from model_modifier.normal.layout import Value
+from model_modifier.normal.terms import LEAF, Ref
 
 
 def op_inputs(form: NormalForm, op: ex.Op, ref: Ref, definition: Definition) -> list[tuple[ex.Expression, Ref]] | None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from model_modifier.graph.emit import Slots
-from model_modifier.graph.terms import CONSTANT, Ref, Term
+from model_modifier.normal.emit import Slots
+from model_modifier.normal.terms import CONSTANT, Ref, Term
 
 TOLERANCE = 1e-6
 # A pattern full of interchangeable captures has very many matches. These bound the work at each expression.

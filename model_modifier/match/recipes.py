@@ -8,14 +8,14 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.errors import RefusalError
 from model_modifier.graph.body import Node, Tensor
-from model_modifier.graph.emit import FLOAT, Emitter
-from model_modifier.graph.stated_shapes import REJECTIONS, inferred_shapes
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.files import FORMAT_VERSION
 from model_modifier.match.formulas import Compiled, PatternError, compile_pattern
 from model_modifier.match.outcomes import Bindings, Captured, SizeOf
 from model_modifier.match.recipe_pb2 import Recipe
 from model_modifier.model.op_defs import op_def
+from model_modifier.normal.emit import FLOAT, Emitter
+from model_modifier.shapes.stated import REJECTIONS, inferred_shapes
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from model_modifier.graph.algebra import is_multiple
 from model_modifier.graph.body import Body, Node, Tensor, reachable
-from model_modifier.graph.emit import Slots
-from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.terms import CONSTANT, LEAF, Term
 from model_modifier.match.expressions import Step
 from model_modifier.match.matcher import Matcher
 from model_modifier.match.outcomes import Bindings, Captured, Miss
+from model_modifier.normal.algebra import is_multiple
+from model_modifier.normal.emit import Slots
+from model_modifier.normal.form import NormalForm
+from model_modifier.normal.terms import CONSTANT, LEAF, Term
 
 _USUAL_RANKS = (2, 3)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from model_modifier.graph.algebra import Weighted
-from model_modifier.graph.terms import Ref
 from model_modifier.match import expressions as ex
 from model_modifier.match.expressions import Expression
 from model_modifier.match.outcomes import MOST_TRIES, Match, Miss, Outcome, best, joined, misscaled, then
+from model_modifier.normal.algebra import Weighted
+from model_modifier.normal.terms import Ref
 
 
 @dataclass

@@ -8,17 +8,17 @@ from model_modifier.bert.fusion import Fusion
 from model_modifier.bert.layers import Layer, join_runs, read_layer
 from model_modifier.graph.body import Body, Node, reachable
 from model_modifier.graph.edit import substitute
-from model_modifier.graph.emit import Emitter
-from model_modifier.graph.normal_form import NormalForm
 from model_modifier.graph.unsupported import UnsupportedError
-from model_modifier.match.check import NumericCheck
 from model_modifier.match.outcomes import Miss
 from model_modifier.match.recipes import CheckedRecipe
-from model_modifier.match.replacement import substitute_for
 from model_modifier.match.search import Findings, Occurrence, search_body, search_form
 from model_modifier.model.saver import REFERENCE_OPS
+from model_modifier.normal.emit import Emitter
+from model_modifier.normal.form import NormalForm
 from model_modifier.report import Encoder, Replacement
+from model_modifier.rewrite.replacement import substitute_for
 from model_modifier.settings import OP, Settings
+from model_modifier.verify.check import NumericCheck
 
 _NEAR_MISS = 4
 """A residual sum and a dense layer get this far, so an attempt that gets further is worth a mention."""

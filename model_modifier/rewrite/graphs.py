@@ -14,10 +14,10 @@ from model_modifier.graph.inline import Library, is_compiled, read_function, rea
 from model_modifier.graph.store import as_function, update_top_level
 from model_modifier.model import EntryPoint, Graph, Kind, entry_points, make_resources
 from model_modifier.model.calls import function_attributes
+from model_modifier.model.duplicates import merge_duplicates
 from model_modifier.model.edges import unused_name
+from model_modifier.model.library import install
 from model_modifier.rewrite.bodies import BodyRewriter, Ledger
-from model_modifier.rewrite.duplicates import merge_duplicates
-from model_modifier.rewrite.library import install
 
 _PASSING_OPS = frozenset({"Identity", "NoOp", "EnsureShape"})
 # For each op that runs functions on its inputs, how many of the first inputs it keeps for itself.

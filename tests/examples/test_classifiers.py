@@ -10,10 +10,10 @@ import pytest
 import model_modifier
 from examples import accuracy, finetune_mrpc, sentiment
 from model_modifier import compare, hub
-from model_modifier.cache import cache_folder
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.conversion import Conversion, locate
 from model_modifier.evaluate.results import read_results
+from model_modifier.export.cache import cache_folder
 from model_modifier.replace import replace
 from tests.evaluate.tiny import sentences, write_mrpc
 from tests.fixtures.archives import unpack

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from model_modifier.graph.inline import Library, read_top_level
-from model_modifier.graph.normal_form import NormalForm
-from model_modifier.graph.sizes import parts
 from model_modifier.graph.store import in_graph
 from model_modifier.model import Graph, entry_points
+from model_modifier.normal.form import NormalForm
+from model_modifier.shapes.sizes import parts
 
 FUNCTIONS = {
     "erf": np.vectorize(math.erf),

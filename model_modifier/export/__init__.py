@@ -1,0 +1,1 @@
+"""Exports Hub models as SavedModels, and keeps them in a cache."""

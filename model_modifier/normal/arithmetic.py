@@ -1,0 +1,158 @@
+"""TensorFlow's arithmetic ops, written in the algebra of terms."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from model_modifier.graph import ops
+from model_modifier.graph.body import Node
+from model_modifier.graph.unsupported import UnsupportedError
+from model_modifier.normal.algebra import Algebra, Part
+from model_modifier.normal.layout import Layouts, Value, axes_of, laid_out, regrouped
+from model_modifier.normal.terms import CONSTANT, Ref
+
+FLOATS = frozenset(dtype.as_datatype_enum for dtype in (tf.float32, tf.float64, tf.float16, tf.bfloat16))
+
+_SUMS = {"Add": (1, 1), "AddV2": (1, 1), "Sub": (1, -1)}
+_PRODUCTS = {
+    "Mul": (1, 1),
+    "RealDiv": (1, -1),
+    "Div": (1, -1),
+    "Square": (2,),
+    "Sqrt": (0.5,),
+    "Rsqrt": (-0.5,),
+    "Reciprocal": (-1,),
+    "Inv": (-1,),
+}
+_FOLDED: dict[str, Callable[..., float]] = {"Exp": math.exp, "Log": math.log, "Maximum": max, "Minimum": min}
+
+
+def function_detail(attributes: Mapping[str, AttrValue]) -> tuple[tuple[str, bytes], ...] | None:
+    """What tells apart two functions of one name, such as the slope of a `LeakyRelu`."""
+    return tuple((name, attributes[name].SerializeToString()) for name in sorted(attributes) if name != "T") or None
+
+
+class Arithmetic:
+    def __init__(self, algebra: Algebra, layouts: Layouts) -> None:
+        self._algebra = algebra
+        self._layouts = layouts
+
+    def constant(self, number: float) -> Value:
+        return Value(self._algebra.constant(number).term, (), ())
+
+    def elementwise(self, node: Node, values: Sequence[Value]) -> Value:
+        op = node.op
+        if op == "Cast":
+            return self._cast(node, *values)
+        if op in ("Select", "SelectV2"):
+            return self._select(node, *values)
+        if node.attr("T").type in FLOATS:
+            if op in _SUMS or op == "AddN":
+                return self._add(values, _SUMS.get(op, (1,) * len(values)))
+            if op in _PRODUCTS:
+                return self._multiply(values, _PRODUCTS[op])
+            if op == "Neg":
+                return self._multiply([*values, self.constant(-1)], (1, 1))
+            if op == "Pow" and values[1].term.op == CONSTANT and 0 < abs(values[1].term.number) < math.inf:
+                return self._each(values, lambda parts: self._algebra.multiply(parts[:1]), (values[1].term.number, 1))
+            if op == "SquaredDifference":
+                return self._multiply([self._add(values, (1, -1))], (2,))
+            if op == "Erfc":
+                return self._add([self.constant(1), self._apply("erf", values)], (1, -1))
+            if op in _FOLDED and all(value.term.op == CONSTANT for value in values):
+                return self._filled(values, _FOLDED[op](*(value.term.number for value in values)))
+        return self._apply(op.lower(), values, function_detail(node.attributes()))
+
+    def bias_add(self, node: Node, value: Value, bias: Value) -> Value:
+        return self._add([value, _along(bias, _channel(node, value), len(value.dims))], (1, 1))
+
+    def contract(self, node: Node, values: Sequence[Value]) -> Value:
+        inputs, output = ops.contraction(node, [value.shape for value in values])
+        refs, dims = self._layouts.align(values, inputs)
+        result = self._algebra.multiply([Part(ref, is_open=False) for ref in refs])
+        summed = [label for label in dict.fromkeys(label for each in inputs for label in each) if label not in output]
+        if summed:
+            axes = [(label, place) for label in summed for place in range(len(dims.get(label, ())))]
+            result = self._algebra.reduce("sum", result, axes)
+        return laid_out(result, output, dims)
+
+    def reduce(self, kind: str, value: Value, reduced: Sequence[int]) -> Value:
+        """The reduced dimensions stay, with size 1."""
+        labels = list(range(len(value.dims)))
+        axes = [axis for dim in set(reduced) for axis in axes_of(value, dim)]
+        dims: dict = {dim: sizes for dim, sizes in enumerate(value.dims) if dim not in reduced}
+        return laid_out(self._algebra.reduce(kind, value.ref(labels), axes), labels, dims)
+
+    def softmax(self, value: Value, *, is_logarithm: bool) -> Value:
+        last = [len(value.dims) - 1]
+        axes = [(-1, place) for place in range(len(value.dims[-1]))]
+        scores = _closed(self._each([value], lambda parts: self._algebra.without_offsets(parts[0].ref, axes)))
+        shifted = _closed(self._add([scores, self.reduce("max", scores, last)], (1, -1)))
+        exponential = self._apply("exp", [shifted])
+        total = self.reduce("sum", exponential, last)
+        if is_logarithm:
+            return self._add([shifted, self._apply("log", [total])], (1, -1))
+        return self._multiply([exponential, total], (1, -1))
+
+    def batch_norm(self, node: Node, value: Value, scale: Value, offset: Value) -> Value:
+        """In training mode, which is how tf-keras computes a layer norm."""
+        if not node.attr("is_training").b or node.attr("T").type != tf.float32:
+            raise UnsupportedError
+        rank, channel = len(value.dims), _channel(node, value)
+        mean = partial(self.reduce, "mean", reduced=[dim for dim in range(rank) if dim != channel])
+        centred = _closed(self._add([_closed(value), mean(value)], (1, -1)))
+        variance = self._add([mean(self._multiply([centred], (2,))), self.constant(node.attr("epsilon").f)], (1, 1))
+        scaled = self._multiply([centred, variance, _along(scale, channel, rank)], (1, -0.5, 1))
+        return self._add([scaled, _along(offset, channel, rank)], (1, 1))
+
+    def _cast(self, node: Node, value: Value) -> Value:
+        source, target = node.attr("SrcT").type, node.attr("DstT").type
+        if source == target:
+            return value
+        is_exact = target in (tf.float32, tf.float64) or value.term.number in (0, 1)
+        return (
+            value
+            if value.term.op == CONSTANT and is_exact
+            else self._apply("cast", [value], function_detail(node.attributes()))
+        )
+
+    def _select(self, node: Node, condition: Value, *branches: Value) -> Value:
+        if node.op == "Select" and len(condition.dims) == 1:
+            condition = _along(condition, 0, len(branches[0].dims))
+        return self._apply("where", [condition, *branches])
+
+    def _add(self, values: Sequence[Value], coefficients: Sequence[float]) -> Value:
+        return self._each(values, self._algebra.add, coefficients)
+
+    def _multiply(self, values: Sequence[Value], exponents: Sequence[float]) -> Value:
+        return self._each(values, self._algebra.multiply, exponents)
+
+    def _apply(self, function: str, values: Sequence[Value], detail: tuple | None = None) -> Value:
+        return self._each(values, lambda parts: self._algebra.apply(function, [part.ref for part in parts], detail))
+
+    def _filled(self, values: Sequence[Value], number: float) -> Value:
+        return self._each(values, lambda _: self._algebra.constant(number))
+
+    def _each(self, values: Sequence[Value], rule: Callable[[list[Part]], Ref], weights: Sequence[float] = ()) -> Value:
+        """Broadcasts the values together, and applies a rule to their elements."""
+        labels = [range(-len(value.dims), 0) for value in values]
+        refs, dims = self._layouts.align(values, labels)
+        weights = weights or (1,) * len(values)
+        result = rule([Part(*each) for each in zip(refs, weights, (value.is_open for value in values), strict=True)])
+        is_open = all(value.is_open for value in values if value.term is result.term)
+        return laid_out(result, max(labels, key=len), dims, is_open)
+
+
+def _closed(value: Value) -> Value:
+    return value._replace(is_open=False)
+
+
+def _channel(node: Node, value: Value) -> int:
+    return 1 if node.attr("data_format").s.startswith(b"NC") else len(value.dims) - 1
+
+
+def _along(vector: Value, dim: int, rank: int) -> Value:
+    return regrouped(vector, [axes_of(vector, 0) if each == dim else [] for each in range(rank)])

@@ -1,0 +1,1 @@
+"""Symbolic sizes, and the constants that a graph computes its shapes from."""

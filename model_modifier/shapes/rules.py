@@ -1,0 +1,300 @@
+"""Works out the shapes of a node's outputs from those of its inputs.
+
+Two unknown sizes that meet in a broadcast are taken to be equal. One of them may be 1 at run time instead, so nodes
+that are added to a graph take their sizes from the tensor at hand wherever they can.
+"""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
+from itertools import zip_longest
+
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+
+from model_modifier.graph import ops
+from model_modifier.graph.body import ARGUMENT, Node, Tensor
+from model_modifier.graph.unsupported import INAPPLICABLE, UnsupportedError
+from model_modifier.shapes.constants import (
+    UNDETERMINED,
+    Small,
+    can_evaluate,
+    evaluate,
+    integers,
+    small_constant,
+    vector,
+)
+from model_modifier.shapes.shapes import Shapes
+from model_modifier.shapes.sizes import Shape, Size, Unknown, known, parts, product, quotient
+from model_modifier.shapes.slices import WHOLE
+from model_modifier.shapes.stated import stated_shapes
+
+Outputs = Sequence[Sequence[Size] | None]
+"""The shape of each output of a node, or None where not even its rank is known."""
+
+
+def infer_shapes(nodes: Iterable[Node], assumed_rank: int | None, trusted: Container[Node] | None) -> Shapes:
+    shapes = Shapes(assumed_rank, trusted)
+    for node in nodes:
+        for tensor in node.inputs:
+            if not shapes.has_shape(tensor) and _comes_from_outside(tensor):
+                shapes.lacks_ranks = True
+                if assumed_rank is not None:
+                    shapes.set_shape(tensor, [shapes.size() for _ in range(assumed_rank)])
+        if values := _values(shapes, node):
+            for port, value in enumerate(values):
+                shapes.set_value(Tensor(node, port), value)
+            continue
+        for port, shape in enumerate(_outputs(shapes, node)):
+            if shape is not None:
+                shapes.set_shape(Tensor(node, port), shape)
+    return shapes
+
+
+def _comes_from_outside(tensor: Tensor) -> bool:
+    node = tensor.node
+    return node.is_fed or (node.op == ARGUMENT and tensor.dtype != DT_RESOURCE) or tensor.port in node.foreign_types
+
+
+def _values(shapes: Shapes, node: Node) -> list[Small]:
+    """Empty unless the node is a small constant or does arithmetic on shapes."""
+    if node.is_fed:
+        return []
+    with suppress(*INAPPLICABLE):
+        if node.constant is not None:
+            return [small_constant(node.constant)]
+        if node.op in _MEASURES:
+            return [_MEASURES[node.op](shapes.shape(node.inputs[0]))]
+        if can_evaluate(node.op) and (node.op == "Pack" or shapes.is_evaluated(node.inputs[0])):
+            return evaluate(node, [shapes.value(tensor) for tensor in node.inputs])
+    return []
+
+
+def _outputs(shapes: Shapes, node: Node) -> Outputs:
+    if node.constant is not None:
+        return [[dim.size for dim in node.constant.tensor_shape.dim]]
+    if node.op in _RULES and not node.is_fed:
+        with suppress(*INAPPLICABLE):
+            return _RULES[node.op](shapes, node)
+    stated = stated_shapes(node, [shapes.stated(tensor) for tensor in node.inputs])
+    return [None if shape is None else [*map(shapes.size, shape)] for shape in stated]
+
+
+def _meet(shapes: Shapes, node: Node, sizes: Iterable[Size]) -> Size:
+    first, *others = [size for size in sizes if size != 1] or [1]
+    for other in others:
+        if other != first:
+            shapes.equate(node, first, other)
+    return first
+
+
+def _broadcast(shapes: Shapes, node: Node, operands: Iterable[Sequence[Size]]) -> list[Size]:
+    return [_meet(shapes, node, sizes) for sizes in zip_longest(*map(reversed, operands), fillvalue=1)][::-1]
+
+
+def _variable_shape(shapes: Shapes, handle: Tensor) -> Shape:
+    variable = handle.node.variable
+    # A variable of unknown rank is recorded as a scalar.
+    if variable is None or not variable.shape:
+        raise UnsupportedError
+    return tuple(map(shapes.size, variable.shape))
+
+
+def _listed_shape(shapes: Shapes, tensor: Tensor) -> list[Size]:
+    return [shapes.size(size) for size in shapes.value(tensor)]
+
+
+def _inserted(shape: Sequence[Size], axis: int, size: Size) -> Shape:
+    """A negative axis counts from the end of the result."""
+    at = range(len(shape) + 1)[axis]
+    return (*shape[:at], size, *shape[at:])
+
+
+def _read(shapes: Shapes, node: Node) -> Outputs:
+    return [_variable_shape(shapes, node.inputs[0])]
+
+
+def _kept(shapes: Shapes, node: Node) -> Outputs:
+    return [shapes.shape(node.inputs[0])]
+
+
+def _all_kept(shapes: Shapes, node: Node) -> Outputs:
+    return [shapes.shape(tensor) if shapes.has_shape(tensor) else None for tensor in node.inputs]
+
+
+def _ensured(shapes: Shapes, node: Node) -> Outputs:
+    shape = shapes.shape(node.inputs[0])
+    for size, dim in zip(shape, node.attr("shape").shape.dim, strict=True):
+        shapes.equate(node, size, shapes.size(dim.size))
+    return [shape]
+
+
+def _elementwise(shapes: Shapes, node: Node) -> Outputs:
+    return [_broadcast(shapes, node, map(shapes.shape, node.inputs))]
+
+
+def _select(shapes: Shapes, node: Node) -> Outputs:
+    """Unlike that of `SelectV2`, its condition lines up with the first dimension."""
+    condition, *branches = map(shapes.shape, node.inputs)
+    return [_broadcast(shapes, node, [*branches, condition + (1,) * (len(branches[0]) - len(condition))])]
+
+
+def _reshape(shapes: Shapes, node: Node) -> Outputs:
+    total, wanted = product(shapes.shape(node.inputs[0])), list(vector(shapes.value(node.inputs[1])))
+    open_axes = [axis for axis, size in enumerate(wanted) if size in (-1, UNDETERMINED)]
+    if len(open_axes) == 1:
+        (axis,) = open_axes
+        wanted[axis] = quotient(total, product(wanted[:axis] + wanted[axis + 1 :]))
+    shape = [shapes.size(size) for size in wanted]
+    shapes.equate(node, total, product(shape))
+    return [shape]
+
+
+def _expand_dims(shapes: Shapes, node: Node) -> Outputs:
+    (axis,) = integers(shapes.value(node.inputs[1]))
+    return [_inserted(shapes.shape(node.inputs[0]), axis, 1)]
+
+
+def _squeeze(shapes: Shapes, node: Node) -> Outputs:
+    shape = shapes.shape(node.inputs[0])
+    axes = [range(len(shape))[axis] for axis in node.attr("squeeze_dims").list.i]
+    if not axes:
+        return [[size for size in map(known, shape) if size != 1]]
+    for axis in axes:
+        shapes.equate(node, shape[axis], 1)
+    return [[size for axis, size in enumerate(shape) if axis not in axes]]
+
+
+def _transpose(shapes: Shapes, node: Node) -> Outputs:
+    shape = shapes.shape(node.inputs[0])
+    return [[shape[axis] for axis in shapes.axes(node.inputs[1], len(shape))]]
+
+
+def _contract(shapes: Shapes, node: Node) -> Outputs:
+    operands = [shapes.shape(tensor) for tensor in node.inputs]
+    inputs, output = ops.contraction(node, operands)
+    met: dict[str, list[Size]] = {}
+    for labels, shape in zip(inputs, operands, strict=True):
+        for label, size in zip(labels, shape, strict=True):
+            met.setdefault(label, []).append(size)
+    sizes = {label: _meet(shapes, node, each) for label, each in met.items()}
+    return [[sizes[label] for label in output]]
+
+
+def _reduce(shapes: Shapes, node: Node) -> Outputs:
+    shape = shapes.shape(node.inputs[0])
+    axes, keeps = shapes.axes(node.inputs[1], len(shape)), node.attr("keep_dims").b
+    return [[1 if axis in axes else size for axis, size in enumerate(shape) if keeps or axis not in axes]]
+
+
+def _slice(shapes: Shapes, node: Node) -> Outputs:
+    sizes, shape = list(shapes.shape(node.inputs[0])), []
+    for index in shapes.indices(node):
+        size = 1 if index is None else sizes.pop(0)
+        if index is None or isinstance(index, slice):
+            shape.append(shapes.size(_length(size, index or WHOLE)))
+    return [shape]
+
+
+def _length(size: Size, index: slice) -> Size | None:
+    if index.step == 1 and index.start in (None, 0):
+        if index.stop in (None, size):
+            return size
+        if index.stop == 1:
+            return 1
+    with suppress(UnsupportedError, TypeError):
+        return len(range(known(size))[index])
+    return None
+
+
+def _split(shapes: Shapes, node: Node) -> Outputs:
+    tensor, dim = shapes.split_input(node)
+    shape = shapes.shape(tensor)
+    if node.op == "Split":
+        lengths = [shapes.size(quotient(shape[dim], node.attr("num_split").i))] * len(node.outputs)
+    else:
+        stated = integers(shapes.value(node.inputs[1]))
+        rest = known(shape[dim]) - sum(length for length in stated if length >= 0)
+        lengths = [rest if length < 0 else length for length in stated]
+    return [(*shape[:dim], length, *shape[dim + 1 :]) for length in lengths]
+
+
+def _unpack(shapes: Shapes, node: Node) -> Outputs:
+    tensor, dim = shapes.split_input(node)
+    shape = list(shapes.shape(tensor))
+    shapes.equate(node, shape.pop(dim), node.attr("num").i)
+    return [shape] * len(node.outputs)
+
+
+def _pack(shapes: Shapes, node: Node) -> Outputs:
+    shape = _broadcast(shapes, node, map(shapes.shape, node.inputs))
+    return [_inserted(shape, node.attr("axis").i, len(node.inputs))]
+
+
+def _concat(shapes: Shapes, node: Node) -> Outputs:
+    columns = list(zip(*map(shapes.shape, node.inputs[:-1]), strict=True))
+    (axis,) = shapes.axes(node.inputs[-1], len(columns))
+    factors, symbols = zip(*map(parts, columns[axis]), strict=True)
+    unit = Unknown(1, symbols[0]) if symbols[0] else 1
+    joined = unit * sum(factors) if len(set(symbols)) == 1 else shapes.size()
+    return [[joined if dim == axis else _meet(shapes, node, sizes) for dim, sizes in enumerate(columns)]]
+
+
+def _gather(shapes: Shapes, node: Node) -> Outputs:
+    source, indices = node.inputs[0], shapes.shape(node.inputs[1])
+    table = _variable_shape(shapes, source) if node.op == "ResourceGather" else shapes.shape(source)
+    batch_dims = node.attr("batch_dims").i
+    (axis,) = shapes.axes(node.inputs[2], len(table)) if node.op == "GatherV2" else (batch_dims,)
+    return [table[:axis] + indices[batch_dims:] + table[axis + 1 :]]
+
+
+def _one_hot(shapes: Shapes, node: Node) -> Outputs:
+    depth = shapes.size(shapes.value(node.inputs[1]))
+    return [_inserted(shapes.shape(node.inputs[0]), node.attr("axis").i, depth)]
+
+
+def _filled(shapes: Shapes, node: Node) -> Outputs:
+    return [_listed_shape(shapes, node.inputs[0])]
+
+
+def _broadcast_to(shapes: Shapes, node: Node) -> Outputs:
+    return [_broadcast(shapes, node, [_listed_shape(shapes, node.inputs[1]), shapes.shape(node.inputs[0])])]
+
+
+def _tile(shapes: Shapes, node: Node) -> Outputs:
+    pairs = zip(shapes.shape(node.inputs[0]), _listed_shape(shapes, node.inputs[1]), strict=True)
+    return [[size * count for size, count in pairs]]
+
+
+def _range(shapes: Shapes, node: Node) -> Outputs:
+    start, stop, step = map(shapes.value, node.inputs)
+    return [[shapes.size(stop) if (start, step) == (0, 1) else len(range(*integers((start, stop, step))))]]
+
+
+_MEASURES: dict[str, Callable[[Shape], Small]] = {"Shape": tuple, "Size": product, "Rank": len}
+_RULES: dict[str, Callable[[Shapes, Node], Outputs]] = {
+    **dict.fromkeys(ops.SHAPE_KEEPING, _kept),
+    **dict.fromkeys(ops.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(ops.CONTRACTIONS, _contract),
+    **dict.fromkeys(ops.REDUCTIONS, _reduce),
+    **dict.fromkeys(ops.GATHERS, _gather),
+    "BroadcastTo": _broadcast_to,
+    "ConcatV2": _concat,
+    "EnsureShape": _ensured,
+    "ExpandDims": _expand_dims,
+    "Fill": _filled,
+    "IdentityN": _all_kept,
+    "OneHot": _one_hot,
+    "Pack": _pack,
+    "RandomUniform": _filled,
+    "Range": _range,
+    "ReadVariableOp": _read,
+    "Reshape": _reshape,
+    "Select": _select,
+    "Slice": _slice,
+    "Split": _split,
+    "SplitV": _split,
+    "Squeeze": _squeeze,
+    "StridedSlice": _slice,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Unpack": _unpack,
+}

@@ -1,0 +1,1 @@
+"""The numeric check: runs a replacement against the nodes that it replaces."""
