@@ -1,6 +1,7 @@
 """Puts new tensors in the place of old ones, and removes what is then left without a use."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -9,10 +10,13 @@ from model_modifier.graph.body import ARGUMENT, VARIABLE_READERS, Body, Node, Te
 from model_modifier.graph.variables import variable_behind
 
 
-def substitute(body: Body, replacements: Mapping[Node, Tensor]) -> None:
-    """Each node keeps its name, and passes on its replacement. What had to run before or after it still does."""
+def substitute(body: Body, replacements: Mapping[Node, Tensor], dropped: Collection[Node] = ()) -> None:
+    """Each node keeps its name, and passes on its replacement. What had to run before or after it still does.
+
+    `dropped` are nodes with an effect, such as assertions, that the replacements have in their place.
+    """
     live = body.live()
-    ends = data_ends(body)
+    ends = [node for node in data_ends(body) if node not in dropped]
     ghosts = [_redirect(node, tensor) for node, tensor in replacements.items()]
     used = reachable(ends, Node.producers)
     unused = {node for node in (*live, *ghosts) if node not in used}
@@ -23,7 +27,22 @@ def substitute(body: Body, replacements: Mapping[Node, Tensor]) -> None:
             if node.op == "NoOp" and not node.controls and not body.is_session:
                 unused.add(node)
     body.effects = [node for node in body.effects if node not in unused]
-    _sweep(body, unused)
+    _sweep(body, unused, dropped)
+
+
+@contextmanager
+def redirected(body: Body, replacements: Mapping[Node, Tensor]) -> Iterator[Body]:
+    """The nodes that would be left by `substitute`, to be analysed. Afterwards each node is as it was."""
+    ends = [*data_ends(body), *anchors(body)]
+    ghosts = {node: _redirect(node, tensor) for node, tensor in replacements.items()}
+    try:
+        for node in ghosts:
+            node.controls = []
+        used = reachable(ends, Node.producers)
+        yield replace(body, nodes=[node for node in in_order(body.nodes) if node in used])
+    finally:
+        for node, ghost in ghosts.items():
+            node.op, node.stored, node.inputs, node.controls = ghost.op, ghost.stored, ghost.inputs, ghost.controls
 
 
 def data_ends(body: Body) -> list[Node]:
@@ -52,11 +71,12 @@ def _awaited(node: Node, unused: set[Node], is_replaced: bool) -> list[Node]:
     return [each for each in behind if each not in unused and (each in controls or (each.inputs and not is_replaced))]
 
 
-def _sweep(body: Body, unused: set[Node]) -> None:
+def _sweep(body: Body, unused: set[Node], dropped: Collection[Node]) -> None:
     if not body.is_session:
         body.nodes = body.behind([*body.ends(), *(node for node in body.nodes if node.op == ARGUMENT)])
         return
-    remove(body, unused - set(reachable(anchors(body), Node.predecessors)))
+    kept = (node for node in anchors(body) if node not in dropped)
+    remove(body, unused - set(reachable(kept, Node.predecessors)))
 
 
 def anchors(body: Body) -> list[Node]:

@@ -21,7 +21,10 @@ ELEMENTWISE = frozenset(
     Softsign Sqrt Square SquaredDifference Sub Tanh
     """.split()  # noqa: SIM905
 )
+STAND_IN = "_StandIn"
+"""No op of TensorFlow's: it stands for a run of layers while the graph after them is analysed."""
 SHAPE_KEEPING = IDENTITIES | {
+    STAND_IN,
     *("BertOp", "BiasAdd", "CheckNumerics", "Cumsum", "LogSoftmax", "MatrixBandPart", "OnesLike", "ReverseV2"),
     *("Softmax", "ZerosLike", *BATCH_NORMS),
 }

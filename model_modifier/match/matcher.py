@@ -70,6 +70,11 @@ class Matcher:
             furthest = max(furthest, outcome, key=lambda miss: miss.progress)
         return furthest
 
+    def matches(self, step: Step, term: Term, slots: Slots) -> list[Bindings]:
+        """Each way in which the term, with its axes in these places, is exactly the step."""
+        outcome = exactly(self._step(step, term, slots, 1.0), term, f"`{step.name}`", TOLERANCE)
+        return [] if isinstance(outcome, Miss) else [match.bindings for match in outcome]
+
     def _step(self, step: Step, term: Term, slots: Slots, scale: float) -> Outcome:
         key = (step, term, slots, scale)
         if key not in self._done:
