@@ -15,9 +15,11 @@ def under_control_flow(nodes: Collection[Node]) -> set[Node]:
     for node in nodes:
         op = node.op.removeprefix("Ref")
         # A loop's own `Merge` and `Switch` only pass its variables round.
-        is_in_loop = any(each.op.removeprefix("Ref") in ("LoopCond", "NextIteration") for each in node.predecessors())
+        is_in_loop = any(
+            earlier.op.removeprefix("Ref") in ("LoopCond", "NextIteration") for earlier in node.predecessors()
+        )
         change = 0 if is_in_loop else (op in ("Enter", "Switch")) - (op in ("Exit", "Merge"))
-        depths[node] = max(0, max((depths.get(each, 0) for each in node.predecessors()), default=0) + change)
+        depths[node] = max(0, max((depths.get(earlier, 0) for earlier in node.predecessors()), default=0) + change)
     return {node for node, depth in depths.items() if depth}
 
 

@@ -65,10 +65,14 @@ def _redirect(node: Node, tensor: Tensor) -> Node:
 
 def _awaited(node: Node, unused: set[Node], is_replaced: bool) -> list[Node]:
     """A node that waited for an unused one waits for whatever that one waited for, or read."""
-    behind = reachable(node.controls, lambda each: each.predecessors() if each in unused else ())
-    controls = {control for each in behind if each in unused for control in each.controls} | set(node.controls)
+    behind = reachable(node.controls, lambda earlier: earlier.predecessors() if earlier in unused else ())
+    controls = {control for earlier in behind if earlier in unused for control in earlier.controls} | set(node.controls)
     # A replacement reads what the old nodes read, and a node without inputs is ready from the start.
-    return [each for each in behind if each not in unused and (each in controls or (each.inputs and not is_replaced))]
+    return [
+        earlier
+        for earlier in behind
+        if earlier not in unused and (earlier in controls or (earlier.inputs and not is_replaced))
+    ]
 
 
 def _sweep(body: Body, unused: set[Node], dropped: Collection[Node]) -> None:

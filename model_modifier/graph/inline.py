@@ -32,7 +32,7 @@ class Library:
     def __init__(self, graph: Graph) -> None:
         self.functions = graph.functions()
         self._inlined: dict[str, tuple[int, int]] = {}
-        _limit_size(len(graph.graph_def.node) + sum(len(each.node_def) for each in self.functions.values()))
+        _limit_size(len(graph.graph_def.node) + sum(len(function.node_def) for function in self.functions.values()))
 
     def callee(self, node: NodeDef) -> FunctionDef | None:
         return self.functions.get(calls.callee(node))
@@ -75,7 +75,7 @@ def read_function(library: Library, name: str, entry: EntryPoint | None = None) 
     arguments = [_argument(function, position, entry) for position in range(len(function.signature.input_arg))]
     reader = _Reader(library, {node.name for node in (*function.node_def, *arguments)})
     frame = reader.function(function, [argument.output for argument in arguments], call=None)
-    outputs = dict(zip((each.name for each in function.signature.output_arg), frame.results, strict=True))
+    outputs = dict(zip((result.name for result in function.signature.output_arg), frame.results, strict=True))
     return Body(in_order([*arguments, *reader.nodes]), outputs, reader.effects)
 
 
@@ -86,7 +86,7 @@ def read_top_level(library: Library, graph: Graph, entries: Sequence[EntryPoint]
     needed = ancestors(stored, fetched)
     library.measure([stored[name] for name in needed])
     reader = _Reader(library, set(stored))
-    nodes = {name: _node(name, each) for name, each in stored.items()}
+    nodes = {name: _node(name, proto) for name, proto in stored.items()}
     if len(nodes) != len(graph.graph_def.node):
         raise RefusalError("The graph is damaged: two of its nodes have the same name. Export it again.")
 
@@ -99,8 +99,8 @@ def read_top_level(library: Library, graph: Graph, entries: Sequence[EntryPoint]
         for fed in (tensor(name).node for name in entry.inputs.values()):
             fed.is_fed, fed.constant = True, None
     for node in nodes.values():
-        node.inputs = [tensor(each) for each in node.stored.input if not is_control(each)]
-        node.controls = [tensor(each).node for each in node.stored.input if is_control(each)]
+        node.inputs = [tensor(reference) for reference in node.stored.input if not is_control(reference)]
+        node.controls = [tensor(reference).node for reference in node.stored.input if is_control(reference)]
     conditional = under_control_flow(in_order(nodes.values()))
     for node in nodes.values():
         callee = library.inlinable_callee(node.stored)
@@ -167,15 +167,15 @@ class _Reader:
         """The call's name goes on giving its results."""
         frame = self.function(function, call.inputs, call)
         call.op, call.inputs, call.controls = "IdentityN", frame.results, call.controls + frame.effects
-        dtypes = [each.type for each in function.signature.output_arg]
+        dtypes = [result.type for result in function.signature.output_arg]
         call.stored = NodeDef(op=call.op, attr={"T": {"list": {"type": dtypes}}})
 
     def function(self, function: FunctionDef, arguments: Sequence[Tensor], call: Node | None) -> _Frame:
         if len(arguments) != len(function.signature.input_arg):
             raise RefusalError(f"The graph is damaged: {call} has the wrong number of inputs. Export it again.")
-        given = dict(zip((each.name for each in function.signature.input_arg), arguments, strict=True))
+        given = dict(zip((argument.name for argument in function.signature.input_arg), arguments, strict=True))
         nodes = {name: tensor.node for name, tensor in given.items()}
-        nodes |= {each.name: _node(each.name, each) for each in function.node_def}
+        nodes |= {proto.name: _node(proto.name, proto) for proto in function.node_def}
         results: dict[Node, list[Tensor]] = {}
 
         def tensor(reference: str) -> Tensor:
@@ -193,8 +193,8 @@ class _Reader:
         waiting: set[Node] = set()
         for node in ordered:
             references = node.stored.input
-            node.inputs = [tensor(each) for each in references if not is_control(each)]
-            node.controls = [nodes[node_of(each)] for each in references if is_control(each)]
+            node.inputs = [tensor(reference) for reference in references if not is_control(reference)]
+            node.controls = [nodes[node_of(reference)] for reference in references if is_control(reference)]
             callee = None if node in conditional else self._library.inlinable_callee(node.stored)
             if call:
                 self._adopt(node, call, waiting, is_inlined=callee is not None)
@@ -206,7 +206,7 @@ class _Reader:
             elif _has_effect(node) and node not in conditional:
                 effects.append(node)
             self.nodes.append(node)
-        returned = [tensor(function.ret.get(each.name, each.name)) for each in function.signature.output_arg]
+        returned = [tensor(function.ret.get(result.name, result.name)) for result in function.signature.output_arg]
         for node in results:
             node.stored = NodeDef(op=node.op)
         if call is None:
@@ -215,11 +215,11 @@ class _Reader:
 
     @staticmethod
     def _sorted(nodes: Mapping[str, Node], function: FunctionDef) -> list[Node]:
-        own = {each.name: nodes[each.name] for each in function.node_def}
+        own = {proto.name: nodes[proto.name] for proto in function.node_def}
         if len(own) != len(function.node_def):
             raise RefusalError(f"The function {function.signature.name} has two nodes of one name. Export it again.")
         for node in own.values():
-            names = (node_of(each) for each in node.stored.input)
+            names = (node_of(reference) for reference in node.stored.input)
             node.controls = [own[name] for name in names if _named(nodes, name) is own.get(name)]
         return in_order(own.values())
 
@@ -241,7 +241,7 @@ class _Reader:
         callee = self._library.callee(call.stored)
         assert callee is not None
         if call.stored.op == callee.signature.name:
-            return [f"{each.name}:0" for each in callee.signature.output_arg]
+            return [f"{result.name}:0" for result in callee.signature.output_arg]
         return [f"output:{index}" for index in range(len(callee.signature.output_arg))]
 
     def _claim(self, name: str) -> str:

@@ -35,7 +35,7 @@ def contraction(node: Node, shapes: Sequence[Shape]) -> tuple[list[list[str]], l
     """The labels of the axes of each operand and of the result."""
     ranks = [len(shape) for shape in shapes]
     operands, _, result = _equation(node, shapes).partition("->")
-    written = [re.findall(r"\.\.\.|.", each) for each in (*operands.split(","), result)]
+    written = [re.findall(r"\.\.\.|.", tensor) for tensor in (*operands.split(","), result)]
     spans = [rank - len(labels) + 1 for rank, labels in zip(ranks, written[:-1], strict=True)]
     widest = max((span for span, labels in zip(spans, written, strict=False) if "..." in labels), default=0)
     *inputs, output = (_expanded(labels, span) for labels, span in zip(written, [*spans, widest], strict=True))
@@ -62,4 +62,4 @@ def _equation(node: Node, shapes: Sequence[Shape]) -> str:
 def _expanded(labels: list[str], span: int) -> list[str]:
     """The axes of an ellipsis are numbered from the right, as they broadcast."""
     dots = [f".{position}" for position in reversed(range(span))]
-    return [each for label in labels for each in (dots if label == "..." else [label])]
+    return [axis for label in labels for axis in (dots if label == "..." else [label])]

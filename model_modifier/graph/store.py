@@ -65,7 +65,7 @@ def _in_function(tensor: Tensor) -> str:
 
 
 def _references(node: Node, spell: Callable[[Tensor], str]) -> list[str]:
-    return [*map(spell, node.inputs), *(f"^{each.name}" for each in dict.fromkeys(node.controls))]
+    return [*map(spell, node.inputs), *(f"^{control.name}" for control in dict.fromkeys(node.controls))]
 
 
 def _drop_lost_colocations(node: NodeDef, names: Container[str]) -> None:

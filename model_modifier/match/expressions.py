@@ -56,7 +56,7 @@ class Use(Expression):
 
     def measure(self) -> tuple[int, int, bool]:
         bodies = [alternative.body for alternative in self.step.alternatives]
-        return max(each.addends for each in bodies), max(each.factors for each in bodies), _any_takes_scale(bodies)
+        return max(body.addends for body in bodies), max(body.factors for body in bodies), _any_takes_scale(bodies)
 
 
 @dataclass(eq=False)
@@ -83,14 +83,14 @@ class Compound(Expression):
 
 class Add(Compound):
     def measure(self) -> tuple[int, int, bool]:
-        factors = max(each.factors for each in self.operands) if any(map(is_optional, self.operands)) else 1
-        return sum(each.addends for each in self.operands), factors, _any_takes_scale(self.operands)
+        factors = max(operand.factors for operand in self.operands) if any(map(is_optional, self.operands)) else 1
+        return sum(operand.addends for operand in self.operands), factors, _any_takes_scale(self.operands)
 
 
 class Multiply(Compound):
     def measure(self) -> tuple[int, int, bool]:
-        addends = max(each.addends for each in self.operands) if any(map(is_optional, self.operands)) else 1
-        return addends, sum(each.factors for each in self.operands), _any_takes_scale(self.operands)
+        addends = max(operand.addends for operand in self.operands) if any(map(is_optional, self.operands)) else 1
+        return addends, sum(operand.factors for operand in self.operands), _any_takes_scale(self.operands)
 
 
 class Where(Compound):
@@ -145,7 +145,7 @@ def is_optional(expression: Expression) -> bool:
 
 
 def _any_takes_scale(expressions: list[Expression]) -> bool:
-    return any(each.takes_scale for each in expressions)
+    return any(expression.takes_scale for expression in expressions)
 
 
 def measure_all(expressions: list[Expression]) -> None:
@@ -153,8 +153,8 @@ def measure_all(expressions: list[Expression]) -> None:
     has_grown = True
     while has_grown:
         has_grown = False
-        for each in expressions:
-            addends, factors, takes_scale = each.measure()
+        for expression in expressions:
+            addends, factors, takes_scale = expression.measure()
             measured = (min(addends, MAX_OPERANDS), min(factors, MAX_OPERANDS), takes_scale)
-            has_grown |= measured != (each.addends, each.factors, each.takes_scale)
-            each.addends, each.factors, each.takes_scale = measured
+            has_grown |= measured != (expression.addends, expression.factors, expression.takes_scale)
+            expression.addends, expression.factors, expression.takes_scale = measured

@@ -44,7 +44,7 @@ def describe(nodes: Sequence[Node], seed: Tensor, barriers: Collection[Node]) ->
             continue
         if any(not isinstance(Matcher(form).root(root, form.value(seed)), Miss) for form in forms):
             first = [node.name for node in barriers]
-            pattern.capture.sort(key=lambda each: first.index(each.node) if each.node in first else len(first))
+            pattern.capture.sort(key=lambda capture: first.index(capture.node) if capture.node in first else len(first))
             return pattern
         cause = "a barrier lies within arithmetic that the normal form folds together"
     raise UnsupportedError(cause)
@@ -54,7 +54,7 @@ def _cut(nodes: Sequence[Node], seed: Tensor, barriers: Collection[Node]) -> tup
     """A copy of the nodes in which each barrier is an input."""
     copies: dict[Node, Node] = {}
     for node in nodes:
-        inputs = [Tensor(copies.get(each.node, each.node), each.port) for each in node.inputs]
+        inputs = [Tensor(copies.get(tensor.node, tensor.node), tensor.port) for tensor in node.inputs]
         is_input = node.is_fed or (node in barriers and node.constant is None)
         copies[node] = replace(node, inputs=inputs, controls=[], is_fed=is_input)
     return list(copies.values()), Tensor(copies[seed.node], seed.port)

@@ -75,7 +75,7 @@ def _parse(definition: Definition) -> tuple[str, _Template]:
 def _axes(index: ast.expr) -> Axes:
     """A `1` stands for a dimension of that size, and gets a name that nothing else can have."""
     listed = enumerate(index.elts if isinstance(index, ast.Tuple) else [index])
-    axes = _names([ast.Name(f"1.{at}") if ast.unparse(each) == "1" else each for at, each in listed])
+    axes = _names([ast.Name(f"1.{at}") if ast.unparse(axis) == "1" else axis for at, axis in listed])
     if len(axes) > MAX_AXES:
         raise PatternError(f"[{', '.join(axes)}] has more than {MAX_AXES} axes")
     return axes
@@ -105,12 +105,12 @@ class _Compiler:
         if not isinstance(root, Step):
             raise PatternError(f"the root `{self._root}` must be a definition")
         for step, arguments in self._pending:
-            step.alternatives.extend(self._alternative(each, arguments) for each in self._templates[step.name])
-        alternatives = [each for step in reversed(self._steps.values()) for each in step.alternatives]
-        ex.measure_all([expression for each in alternatives for expression in _children_first(each.body)])
+            step.alternatives.extend(self._alternative(template, arguments) for template in self._templates[step.name])
+        alternatives = [alternative for step in reversed(self._steps.values()) for alternative in step.alternatives]
+        ex.measure_all([expression for alternative in alternatives for expression in _children_first(alternative.body)])
         lists: dict[str, frozenset[str]] = defaultdict(frozenset)
-        for each in alternatives:
-            lists[each.definition.collect] |= {*each.own_captures, *each.definition.label}
+        for alternative in alternatives:
+            lists[alternative.definition.collect] |= {*alternative.own_captures, *alternative.definition.label}
         names = lists.pop("", frozenset())
         captures = {name: capture for name, capture in self._captures.items() if name in names}
         return Compiled(root, captures, names - captures.keys(), dict(lists))
@@ -120,12 +120,12 @@ class _Compiler:
             return self._captures[name]
         if name not in self._templates:
             raise PatternError(f"`{name}` is not defined")
-        key = (name, *(each if isinstance(each, Step) else each.name for each in arguments))
+        key = (name, *(argument if isinstance(argument, Step) else argument.name for argument in arguments))
         if key not in self._steps:
             if len(self._steps) == MAX_STEPS:
                 raise PatternError(f"its definitions expand to more than {MAX_STEPS:,} steps")
             templates = self._templates[name]
-            if {(len(each.parameters), len(each.axes)) for each in templates} != {
+            if {(len(template.parameters), len(template.axes)) for template in templates} != {
                 (len(arguments), len(templates[0].axes))
             }:
                 raise PatternError(
@@ -168,7 +168,7 @@ class _Formula:
                 node = call
         match node:
             case ast.Call(func=ast.Attribute(value=ast.Name(id="op"), attr=name), args=inputs, keywords=[]):
-                return ex.Op(ast.unparse(node), [self._op_input(each) for each in inputs], name, axes, port)
+                return ex.Op(ast.unparse(node), [self._op_input(given) for given in inputs], name, axes, port)
         return self._expression(node, axes)
 
     def _op_input(self, node: ast.expr) -> Expression:
@@ -178,7 +178,7 @@ class _Formula:
 
     def _numbers(self, node: ast.expr) -> object:
         if isinstance(node, ast.List):
-            return [self._numbers(each) for each in node.elts]
+            return [self._numbers(element) for element in node.elts]
         if not isinstance(literal := self._expression(node, ()), ex.Literal):
             raise PatternError("each input of an op must be `name[axes]`, a number or a list of numbers")
         return literal.value
@@ -219,7 +219,7 @@ class _Formula:
         if name in REDUCTIONS:
             reduced = _axes(ast.Tuple(arguments[1:]))
             return ex.Reduce(text, [self._expression(arguments[0], (*axes, *reduced))], name, reduced)
-        operands = [self._expression(each, axes) for each in arguments]
+        operands = [self._expression(argument, axes) for argument in arguments]
         match name, operands:
             case "optional", [ex.Take() | ex.Number() as capture]:
                 capture.is_optional = True
@@ -257,7 +257,7 @@ class _Formula:
             case ast.Name(id=name):
                 return self._arguments[name] if name in self._arguments else self._compiler.named(name, [])
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
-                return self._compiler.named(name, [self._named(each) for each in arguments])
+                return self._compiler.named(name, [self._named(argument) for argument in arguments])
         raise PatternError(f"`{ast.unparse(node)}` must be the name of a capture or a definition")
 
 

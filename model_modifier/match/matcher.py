@@ -80,7 +80,7 @@ class Matcher:
         if key not in self._done:
             # This stands while the step is worked out, so a definition that refers to itself comes to an end.
             self._done[key] = untouched = Miss(term, f"`{step.name}`", 0, _summary(step))
-            outcomes = [self._alternative(step, each, term, slots, scale) for each in step.alternatives]
+            outcomes = [self._alternative(step, alternative, term, slots, scale) for alternative in step.alternatives]
             self._done[key] = best([untouched, *outcomes])
         return self._done[key]
 
@@ -90,7 +90,7 @@ class Matcher:
         outcome = self._match(alternative.body, ref, scale, definition)
         if isinstance(outcome, Miss):
             return outcome if outcome.context else replace(outcome, context=f"`{definition.formula}`")
-        lists = {each.definition.collect: () for each in step.alternatives if each.definition.collect}
+        lists = {other.definition.collect: () for other in step.alternatives if other.definition.collect}
         if not lists and not definition.label:
             return outcome
         return best(_labelled(match, alternative, lists, term) for match in outcome)
@@ -155,11 +155,11 @@ class Matcher:
             return first if is_close(first, second, definition.tolerance) else None
 
         addends = weighted(ref) if ref.term.op == SUM else [(ref, 1.0)]
-        return Sharing(ref, add.operands, [each.addends for each in add.operands], group, agree).share(addends)
+        return Sharing(ref, add.operands, [operand.addends for operand in add.operands], group, agree).share(addends)
 
     def _multiply(self, multiply: ex.Multiply, ref: Ref, scale: float, definition: Definition) -> Outcome:
-        room = [each.factors for each in multiply.operands]
-        taker = next((each for each in multiply.operands if each.takes_scale), None)
+        room = [operand.factors for operand in multiply.operands]
+        taker = next((operand for operand in multiply.operands if operand.takes_scale), None)
 
         def attempt(factors: list[Weighted], coefficient: float) -> Outcome:
             def group(expression: Expression, some: list[Weighted]) -> Outcome:
@@ -179,8 +179,8 @@ class Matcher:
     def _openings(self, ref: Ref, room: int) -> Iterator[tuple[list[Weighted], float]]:
         """A product's factors and coefficient: as they stand, then with more and more of the inner products opened."""
         queue = [ref]
-        for each in queue:
-            factors, coefficient = _as_product(each)
+        for opened in queue:
+            factors, coefficient = _as_product(opened)
             if len(factors) <= room and coefficient:
                 yield factors, coefficient
                 for inner, exponent in factors:
@@ -205,7 +205,7 @@ class Matcher:
             return []
         refs = operands(ref)
         orders = [refs, refs[::-1]] if function.name in _COMMUTATIVE else [refs]
-        return best(self._all(zip(function.operands, each, repeat(1.0)), definition) for each in orders)
+        return best(self._all(zip(function.operands, order, repeat(1.0)), definition) for order in orders)
 
     def _where(self, where: ex.Where, ref: Ref, scale: float, definition: Definition) -> Outcome:
         if ref.term.op != "where":
@@ -243,7 +243,7 @@ class Matcher:
 
     def _op(self, op: ex.Op, ref: Ref, _: float, definition: Definition) -> Outcome:
         inputs = op_inputs(self._form, op, ref, definition)
-        return [] if inputs is None else self._all([(*each, 1.0) for each in inputs], definition)
+        return [] if inputs is None else self._all([(*pair, 1.0) for pair in inputs], definition)
 
 
 _RULES: dict[type, Callable[[Matcher, Any, Ref, float, Definition], Outcome]] = {

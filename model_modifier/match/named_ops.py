@@ -22,12 +22,12 @@ def op_inputs(form: NormalForm, op: ex.Op, ref: Ref, definition: Definition) -> 
     if _named(form.value(tensor), op.axes) != ref or not _has_attributes(node, definition):
         return None
     pairs: list[tuple[ex.Expression, Ref]] = []
-    for expression, each in zip(op.operands, node.inputs, strict=True):
+    for expression, given in zip(op.operands, node.inputs, strict=True):
         match expression:
-            case ex.Literal(value=wanted) if _is_same(form.literal(each), wanted):
+            case ex.Literal(value=wanted) if _is_same(form.literal(given), wanted):
                 pass
-            case ex.Take(axes=axes) | ex.Use(axes=axes) if form.has_value(each) and (
-                named := _named(form.value(each), axes)
+            case ex.Take(axes=axes) | ex.Use(axes=axes) if form.has_value(given) and (
+                named := _named(form.value(given), axes)
             ):
                 pairs.append((expression, named))
             case _:

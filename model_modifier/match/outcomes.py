@@ -63,7 +63,7 @@ def best(outcomes: Iterable[Outcome]) -> Outcome:
     furthest = None
     for outcome in outcomes:
         if not isinstance(outcome, Miss):
-            matches += (each for each in outcome if not any(each[:2] == other[:2] for other in matches))
+            matches += (match for match in outcome if not any(match[:2] == other[:2] for other in matches))
         elif furthest is None or outcome.progress > furthest.progress:
             furthest = outcome
         if len(matches) >= MOST_MATCHES:

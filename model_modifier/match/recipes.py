@@ -75,7 +75,7 @@ def check_recipe(recipe: Recipe, source: str) -> CheckedRecipe:
     target = NodeDef(op=recipe.target.op, device=recipe.target.device, attr=recipe.target.attr)
     if not target.op:
         raise _refusal(source, "its target names no op")
-    names = {each.node: name for name, each in pattern.captures.items() if each.node}
+    names = {capture.node: name for name, capture in pattern.captures.items() if capture.node}
     names |= {name: name for name in (*pattern.captures, *pattern.lists)}
     for name in recipe.target.input or pattern.captures:
         if name not in names:

@@ -76,7 +76,7 @@ def search_form(
     form_of = partial(NormalForm, body.live(), body.outputs.values(), is_literal=is_literal, assumed_rank=assumed_rank)
     form = form_of()
     findings = search(form, root)
-    earlier = reachable((tensor.node for each in findings.occurrences for tensor in each.results), Node.predecessors)
+    earlier = reachable((tensor.node for found in findings.occurrences for tensor in found.results), Node.predecessors)
     if earlier and not form.shapes.fixers <= earlier.keys():
         form = form_of(trusted=earlier)
         findings = search(form, root)
@@ -127,7 +127,7 @@ def is_boundary(form: NormalForm, tensor: Tensor, given: set[Term]) -> bool:
     if form.value(tensor).term not in given:
         return not tensor.node.is_pure
     sources = form.data_inputs(tensor) if form.is_move(tensor.node) else ()
-    return not any(form.has_value(each) and form.value(each).term in given for each in sources)
+    return not any(form.has_value(source) and form.value(source).term in given for source in sources)
 
 
 def _delimited(
@@ -135,14 +135,14 @@ def _delimited(
 ) -> tuple[Occurrence, list[Tensor]]:
     """Also gives the intermediate results, nearest to the end first."""
     given = {captured.term for captured in captures_in(bindings)}
-    views = [view for each in given for view in (form.home(each), form.source(each)) if view]
+    views = [view for taken in given for view in (form.home(taken), form.source(taken)) if view]
     given |= {form.value(view.tensor).term for view in views}
     region, seen = list(results), set(results)
     for tensor in region:
-        for each in form.data_inputs(tensor):
-            if each not in seen and not is_boundary(form, each, given):
-                seen.add(each)
-                region.append(each)
+        for source in form.data_inputs(tensor):
+            if source not in seen and not is_boundary(form, source, given):
+                seen.add(source)
+                region.append(source)
     inner = [tensor for tensor in region if _is_intermediate(form.value(tensor).term, term, given, form)]
     return Occurrence(term, slots, bindings, results, {tensor.node for tensor in region}, given), inner
 

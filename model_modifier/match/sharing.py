@@ -27,15 +27,15 @@ class Sharing:
         """Gives the operands that are `left` to the expressions from `position` on."""
         if position == len(self.expressions):
             return [so_far] if so_far and not left else []
-        needs = [0 if ex.is_optional(each) else 1 for each in self.expressions[position:]]
+        needs = [0 if ex.is_optional(expression) else 1 for expression in self.expressions[position:]]
         most = min(self.room[position], len(left) - sum(needs[1:]))
         fewest = max(needs[0], len(left) - sum(self.room[position + 1 :]))
-        choices = (each for count in range(most, fewest - 1, -1) for each in combinations(range(len(left)), count))
+        choices = (chosen for count in range(most, fewest - 1, -1) for chosen in combinations(range(len(left)), count))
         return best(self._give(chosen, left, position, so_far) for chosen in choices if self.tries_left > 0)
 
     def _give(self, chosen: tuple[int, ...], left: list[Weighted], position: int, so_far: Match | None) -> Outcome:
         self.tries_left -= 1
-        expression, rest = self.expressions[position], [each for at, each in enumerate(left) if at not in chosen]
+        expression, rest = self.expressions[position], [operand for at, operand in enumerate(left) if at not in chosen]
         if not chosen:
             others = self.share(rest, position + 1, so_far)
             return then(others, lambda match: joined(match, _absent(expression), self.whole))

@@ -85,7 +85,9 @@ class Algebra(Terms):
         """Drops the addends that a softmax over `axes` ignores: a small constant, and the maximum of the rest."""
         if ref.term.op != SUM:
             return ref
-        kept = [(each, weight) for each, weight in weighted(ref) if each.term.op != CONSTANT or _is_large(each.term)]
+        kept = [
+            (addend, weight) for addend, weight in weighted(ref) if addend.term.op != CONSTANT or _is_large(addend.term)
+        ]
         if len(kept) == 2 and kept[0][1] == 1 and kept[1] == (self.make("max", [kept[0][0]], reduced=axes), -1):
             return kept[0][0]
         return self.sum_of(kept)
@@ -96,7 +98,7 @@ class Algebra(Terms):
         if term.op == CONSTANT:
             return [], power(term.number, exponent)
         if is_open and term.op == PRODUCT and len(term.operands) <= room and distributes(term, exponent):
-            return [(each, weight * exponent) for each, weight in weighted(ref)], power(term.number, exponent)
+            return [(factor, weight * exponent) for factor, weight in weighted(ref)], power(term.number, exponent)
         if exponent == -1 and (argument := _logistic_argument(ref)):
             return [(self.make("sigmoid", [self.multiply([Part(argument)], -1.0)]), 1.0)], 1.0
         return [(ref, exponent)], 1.0
@@ -108,9 +110,9 @@ class Algebra(Terms):
         for first, second in combinations(range(len(addends)), 2):
             for one, other in product(_readings(*addends[first]), _readings(*addends[second])):
                 if common := _common_factors(one[0], other[0]):
-                    rest = [(self.product_of(_without(each, common)), weight) for each, weight in (one, other)]
+                    rest = [(self.product_of(_without(factors, common)), weight) for factors, weight in (one, other)]
                     remainder = self.add([Part(ref, weight, is_open=False) for ref, weight in rest])
-                    merged = self.multiply([Part(*each, is_open=False) for each in [*common, (remainder, 1.0)]])
+                    merged = self.multiply([Part(*factor, is_open=False) for factor in [*common, (remainder, 1.0)]])
                     others = addends[first + 1 : second] + addends[second + 1 :]
                     return self._factored([*addends[:first], (merged, 1.0), *others])
         return addends
@@ -194,17 +196,17 @@ def is_multiple(term: Term) -> bool:
 def _is_multiple_of_offset(term: Term) -> bool:
     """Whether this is c·(x + k), so that 1 - erfc(z) / 2 becomes (1 + erf(z)) / 2."""
     inner = term.operands[0].term if is_multiple(term) and not _is_large(term) else None
-    return inner is not None and inner.op == SUM and any(each.term.op == CONSTANT for each in inner.operands)
+    return inner is not None and inner.op == SUM and any(operand.term.op == CONSTANT for operand in inner.operands)
 
 
 def _regroups(term: Term, is_alone: bool) -> bool:
     """Whether this is a sum whose addends may join others. 1 - mask may not, nor may any sum of large numbers."""
     if term.op != SUM:
         return False
-    addends = [each.term for each in term.operands]
+    addends = [operand.term for operand in term.operands]
     if is_alone:
-        return not any(each.op == CONSTANT and _is_large(each) for each in addends)
-    return not any(each.op == CONSTANT or _is_large(each) for each in addends)
+        return not any(addend.op == CONSTANT and _is_large(addend) for addend in addends)
+    return not any(addend.op == CONSTANT or _is_large(addend) for addend in addends)
 
 
 def _logistic_argument(ref: Ref) -> Ref | None:

@@ -57,7 +57,9 @@ class Arithmetic:
             if op == "Neg":
                 return self._multiply([*values, self.constant(-1)], (1, 1))
             if op == "Pow" and values[1].term.op == CONSTANT and 0 < abs(values[1].term.number) < math.inf:
-                return self._each(values, lambda parts: self._algebra.multiply(parts[:1]), (values[1].term.number, 1))
+                return self._pointwise(
+                    values, lambda parts: self._algebra.multiply(parts[:1]), (values[1].term.number, 1)
+                )
             if op == "SquaredDifference":
                 return self._multiply([self._add(values, (1, -1))], (2,))
             if op == "Erfc":
@@ -73,7 +75,7 @@ class Arithmetic:
         inputs, output = ops.contraction(node, [value.shape for value in values])
         refs, dims = self._layouts.align(values, inputs)
         result = self._algebra.multiply([Part(ref, is_open=False) for ref in refs])
-        summed = [label for label in dict.fromkeys(label for each in inputs for label in each) if label not in output]
+        summed = [label for label in dict.fromkeys(label for own in inputs for label in own) if label not in output]
         if summed:
             axes = [(label, place) for label in summed for place in range(len(dims.get(label, ())))]
             result = self._algebra.reduce("sum", result, axes)
@@ -89,7 +91,7 @@ class Arithmetic:
     def softmax(self, value: Value, *, is_logarithm: bool) -> Value:
         last = [len(value.dims) - 1]
         axes = [(-1, place) for place in range(len(value.dims[-1]))]
-        scores = _closed(self._each([value], lambda parts: self._algebra.without_offsets(parts[0].ref, axes)))
+        scores = _closed(self._pointwise([value], lambda parts: self._algebra.without_offsets(parts[0].ref, axes)))
         shifted = _closed(self._add([scores, self.reduce("max", scores, last)], (1, -1)))
         exponential = self._apply("exp", [shifted])
         total = self.reduce("sum", exponential, last)
@@ -125,23 +127,29 @@ class Arithmetic:
         return self._apply("where", [condition, *branches])
 
     def _add(self, values: Sequence[Value], coefficients: Sequence[float]) -> Value:
-        return self._each(values, self._algebra.add, coefficients)
+        return self._pointwise(values, self._algebra.add, coefficients)
 
     def _multiply(self, values: Sequence[Value], exponents: Sequence[float]) -> Value:
-        return self._each(values, self._algebra.multiply, exponents)
+        return self._pointwise(values, self._algebra.multiply, exponents)
 
     def _apply(self, function: str, values: Sequence[Value], detail: tuple | None = None) -> Value:
-        return self._each(values, lambda parts: self._algebra.apply(function, [part.ref for part in parts], detail))
+        return self._pointwise(
+            values, lambda parts: self._algebra.apply(function, [part.ref for part in parts], detail)
+        )
 
     def _filled(self, values: Sequence[Value], number: float) -> Value:
-        return self._each(values, lambda _: self._algebra.constant(number))
+        return self._pointwise(values, lambda _: self._algebra.constant(number))
 
-    def _each(self, values: Sequence[Value], rule: Callable[[list[Part]], Ref], weights: Sequence[float] = ()) -> Value:
+    def _pointwise(
+        self, values: Sequence[Value], rule: Callable[[list[Part]], Ref], weights: Sequence[float] = ()
+    ) -> Value:
         """Broadcasts the values together, and applies a rule to their elements."""
         labels = [range(-len(value.dims), 0) for value in values]
         refs, dims = self._layouts.align(values, labels)
         weights = weights or (1,) * len(values)
-        result = rule([Part(*each) for each in zip(refs, weights, (value.is_open for value in values), strict=True)])
+        result = rule(
+            [Part(*fields) for fields in zip(refs, weights, (value.is_open for value in values), strict=True)]
+        )
         is_open = all(value.is_open for value in values if value.term is result.term)
         return laid_out(result, max(labels, key=len), dims, is_open)
 
@@ -155,4 +163,4 @@ def _channel(node: Node, value: Value) -> int:
 
 
 def _along(vector: Value, dim: int, rank: int) -> Value:
-    return regrouped(vector, [axes_of(vector, 0) if each == dim else [] for each in range(rank)])
+    return regrouped(vector, [axes_of(vector, 0) if other == dim else [] for other in range(rank)])

@@ -119,12 +119,12 @@ class Emitter:
 
     def _lengths_near(self, tensor: Tensor) -> Lengths:
         """For each size, the nearest earlier tensor that has it, or else an input."""
-        earlier = (each for node in reachable([tensor.node], Node.producers) for each in node.inputs)
+        earlier = (source for node in reachable([tensor.node], Node.producers) for source in node.inputs)
         inputs = (node.output for node in self._form.nodes if node.op == ARGUMENT or node.is_fed)
         lengths: dict[Size, tuple[Tensor, int]] = {}
-        for each in filter(self._form.shapes.has_shape, (tensor, *earlier, *inputs)):
-            for dim, size in enumerate(self._form.shapes.shape(each)):
-                lengths.setdefault(size, (each, dim))
+        for source in filter(self._form.shapes.has_shape, (tensor, *earlier, *inputs)):
+            for dim, size in enumerate(self._form.shapes.shape(source)):
+                lengths.setdefault(size, (source, dim))
         return lengths
 
     def _permuted(self, tensor: Tensor, held: Sequence[Hashable], wanted: Sequence[Hashable]) -> Tensor:

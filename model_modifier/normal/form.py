@@ -98,7 +98,7 @@ class NormalForm:
         constant = tensor.node.constant
         if self.shapes.has_value(tensor):
             small = self.shapes.value(tensor)
-            if all(isinstance(each, int | float) for each in vector(small)):
+            if all(isinstance(element, int | float) for element in vector(small)):
                 return list(small) if isinstance(small, tuple) else small
         elif constant is not None and constant.dtype in (tf.int32, tf.int64):
             return tf.make_ndarray(constant).tolist() if 0 <= element_count(constant) <= _LITERAL_ELEMENTS else None
@@ -137,7 +137,8 @@ class NormalForm:
             results = [result for result in results if self.shapes.has_shape(result)]
             first = self._first_of_kind.setdefault(self._kind(node), node)
             values = [
-                self._lowering.layouts.given(Tensor(first, each.port), self.shapes.shape(each)) for each in results
+                self._lowering.layouts.given(Tensor(first, result.port), self.shapes.shape(result))
+                for result in results
             ]
         for result, value in zip(results, values, strict=True):
             self._store(result, value)

@@ -59,7 +59,7 @@ def regrouped(value: Value, groups: Iterable[Sequence[tuple[int, int] | Size]]) 
     for dim, group in enumerate(groups):
         members = [member for member in group if member != 1]
         moved |= {member: (dim, place) for place, member in enumerate(members)}
-        dims.append(tuple([value.dims[each[0]][each[1]] if isinstance(each, tuple) else each for each in members]))
+        dims.append(tuple([value.dims[axis[0]][axis[1]] if isinstance(axis, tuple) else axis for axis in members]))
     return Value(value.term, tuple([moved[place] for place in value.places]), tuple(dims), value.is_open)
 
 
@@ -110,7 +110,7 @@ class Layouts:
         if not kept or not isinstance(offset, int):
             raise UnsupportedError
         return self._replaced(
-            value, dim, [Cut(() if kept == 1 else (kept,), offset), *(Cut((each,)) for each in inner)]
+            value, dim, [Cut(() if kept == 1 else (kept,), offset), *(Cut((size,)) for size in inner)]
         )
 
     def _divided(self, value: Value, dim: int, sizes: Shape) -> Value:
@@ -123,7 +123,7 @@ class Layouts:
     def _replaced(self, value: Value, dim: int, cuts: Sequence[Cut]) -> Value:
         """Makes one cut in each axis of a dimension."""
         labels = list(range(len(value.dims)))
-        ref = value.ref([each if each != dim else None for each in labels])
+        ref = value.ref([label if label != dim else None for label in labels])
         sizes: Shape = ()
         for place, cut in enumerate(cuts):
             names = tuple((dim, len(sizes) + index) for index in range(len(cut.sizes)))

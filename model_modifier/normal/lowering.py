@@ -47,7 +47,7 @@ class Lowering:
             return self.arithmetic.elementwise(node, [*map(self._value, node.inputs)])
         if op in ops.REDUCTIONS:
             return self._reduced(node)
-        if not all(each.dtype in FLOATS and each.dtype == result.dtype for each in node.inputs):
+        if not all(tensor.dtype in FLOATS and tensor.dtype == result.dtype for tensor in node.inputs):
             raise UnsupportedError
         if op == "BiasAdd":
             return self.arithmetic.bias_add(node, *map(self._value, node.inputs))

@@ -79,7 +79,7 @@ class Movement:
             return self._layouts.slice(value, dim, piece.port, 1)
         length = self._shapes.shape(piece)[dim]
         if piece.node.op == "SplitV":
-            start = sum(known(self._shapes.shape(each)[dim]) for each in piece.node.outputs[: piece.port])
+            start = sum(known(self._shapes.shape(earlier)[dim]) for earlier in piece.node.outputs[: piece.port])
             return self._layouts.slice(value, dim, start, length)
         return self._layouts.slice(self._stacked(piece.node), dim, piece.port, 1)
 
@@ -93,7 +93,7 @@ class Movement:
     def _joined(self, node: Node) -> Value:
         pieces = node.inputs[:-1] if node.op == "ConcatV2" else node.inputs
         value = self._value(pieces[0])
-        if all(self._value(each).content == value.content for each in pieces):
+        if all(self._value(piece).content == value.content for piece in pieces):
             groups, outer = _groups(value), [len(pieces)]
         else:
             value, groups, outer = self._unsplit(pieces)

@@ -43,7 +43,7 @@ class Reindexer:
             self._done[key] = self._rebuilt(*key, depth - 1)
         term, axes = self._done[key]
         renamed = (*ref.axes, *reversed(names))
-        return Ref(term, tuple([renamed[each] for each in axes]))
+        return Ref(term, tuple([renamed[number] for number in axes]))
 
     def _rebuilt(self, term: Term, position: int, cut: Cut, depth: int) -> Ref:
         """The old axes keep their numbers, and the new ones are -1, -2 and so on."""
@@ -69,7 +69,7 @@ def _moved(view: View, term: Term, position: int, cut: Cut, axes: tuple) -> View
     if not isinstance(offset, int):
         raise UnsupportedError
     strides = [stride * product(cut.sizes[index + 1 :]) for index in range(len(cut.sizes))]
-    steps = (*view.steps, *((dimension, each) for each in reversed(strides)))
-    offsets = tuple(each + offset * (index == dimension) for index, each in enumerate(view.offsets))
+    steps = (*view.steps, *((dimension, step) for step in reversed(strides)))
+    offsets = tuple(start + offset * (index == dimension) for index, start in enumerate(view.offsets))
     is_slice = view.is_slice or product(cut.sizes) != term.sizes[position]
     return View(view.tensor, tuple(steps[axis] for axis in axes), offsets, is_slice)

@@ -75,12 +75,12 @@ def leaves_with(ref: Ref, axes: Collection[Axis], *, through_reductions: bool) -
     """The tensors that are taken as given and have all of these axes of `ref`."""
     found = [ref] if {*axes} <= {*ref.axes} else []
     seen = {ref}
-    for each in found:
-        if each.term.op == LEAF:
-            yield each
-        elif through_reductions or each.term.op not in REDUCTIONS:
-            reduced = [None] * len(each.term.reduced_sizes()) if each.term.op in REDUCTIONS else []
-            new = [inner for inner in operands(each, reduced) if {*axes} <= {*inner.axes} and inner not in seen]
+    for outer in found:
+        if outer.term.op == LEAF:
+            yield outer
+        elif through_reductions or outer.term.op not in REDUCTIONS:
+            reduced = [None] * len(outer.term.reduced_sizes()) if outer.term.op in REDUCTIONS else []
+            new = [inner for inner in operands(outer, reduced) if {*axes} <= {*inner.axes} and inner not in seen]
             seen.update(new)
             found += new
 

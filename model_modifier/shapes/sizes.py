@@ -67,7 +67,7 @@ def _cancel(first: Sequence[int], second: Sequence[int]) -> tuple[list[int], lis
 
 def refine(first: Sequence[Size], second: Sequence[Size]) -> Shape | None:
     """The coarsest list of sizes of which both lists are made by multiplying neighbours, if there is one."""
-    left, right = ([size for size in reversed(each) if size != 1] for each in (first, second))
+    left, right = ([size for size in reversed(sizes) if size != 1] for sizes in (first, second))
     common = []
     while left and right:
         one, other = left.pop(), right.pop()

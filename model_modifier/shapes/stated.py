@@ -46,7 +46,7 @@ def inferred_shapes(node: Node, inputs: Sequence[StatedShape]) -> list[StatedSha
             stand_in.attr["value"].tensor.CopyFrom(constant)
         else:
             stand_in.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
-    alone.node.add(name="node", op=node.op, input=[each.name for each in alone.node], attr=node.attributes())
+    alone.node.add(name="node", op=node.op, input=[stand_in.name for stand_in in alone.node], attr=node.attributes())
     with tf.Graph().as_default():
         (imported,) = tf.graph_util.import_graph_def(alone, return_elements=["node"], name="")
     return [None if output.shape.rank is None else output.shape.as_list() for output in imported.outputs]

@@ -40,7 +40,9 @@ def feed(specs, mask):
 
     def value(name, dtype):
         if dtype == tf.string:
-            return _examples({each: value(each, tf.int64) for each in ("input_ids", "input_mask", "segment_ids")})
+            return _examples(
+                {feature: value(feature, tf.int64) for feature in ("input_ids", "input_mask", "segment_ids")}
+            )
         if "mask" in name:
             return mask.astype(dtype.as_numpy_dtype)
         is_segment = "type" in name or "segment" in name

@@ -33,14 +33,14 @@ class Traced:
         with tf.Graph().as_default() as self.graph:
             inputs = [tf.compat.v1.placeholder(tf.float32, [None] * dynamic + list(shapes[0][dynamic:]))]
             inputs += [tf.compat.v1.placeholder(tf.float32, shape) for shape in shapes[1:]]
-            results = [tf.identity(each) for each in tf.nest.flatten(compute(*inputs))]
+            results = [tf.identity(result) for result in tf.nest.flatten(compute(*inputs))]
         stored = Graph(self.graph.as_graph_def(), None, None)
         body = read_top_level(Library(stored), stored, entry_points(stored))
-        self.results = [body.outputs[each.name] for each in results]
-        self.form = NormalForm(body.behind(each.node for each in self.results), self.results, **options)
-        self.values = [self.form.value(each) for each in self.results]
+        self.results = [body.outputs[result.name] for result in results]
+        self.form = NormalForm(body.behind(result.node for result in self.results), self.results, **options)
+        self.values = [self.form.value(result) for result in self.results]
         random = np.random.default_rng(0)
-        self.feeds = {each: random.normal(size=shape) for each, shape in zip(inputs, shapes, strict=True)}
+        self.feeds = {tensor: random.normal(size=shape) for tensor, shape in zip(inputs, shapes, strict=True)}
 
     def opaque_ops(self):
         return {node.op for node in self.form.opaque} - {"Placeholder", "Const"}
@@ -50,7 +50,7 @@ class Traced:
         computed = dict(self.form.computed())
         tensors = {*computed, *(term.view.tensor for term in self.form.algebra if term.op == "leaf")}
         with tf.compat.v1.Session(graph=self.graph) as session:
-            names = {each: f"{each.node.name}:{each.port}" for each in tensors}
+            names = {tensor: f"{tensor.node.name}:{tensor.port}" for tensor in tensors}
             actual = session.run(names, self.feeds)
         evaluate = _evaluator(self.form, actual)
         for tensor, value in computed.items():
@@ -95,7 +95,7 @@ def _evaluator(form, actual):
 
     def evaluate(value):
         places = [(dim, place) for dim, sizes in enumerate(value.dims) for place in range(len(sizes))]
-        array = spread(elements(value.term), [places.index(each) for each in value.places], len(places))
+        array = spread(elements(value.term), [places.index(place) for place in value.places], len(places))
         whole = np.broadcast_to(array, [length(size) for sizes in value.dims for size in sizes])
         return whole.reshape([length(size) for size in value.shape])
 

@@ -112,7 +112,7 @@ def test_random_damage_is_refused_or_harmless(seed, originals, tmp_path):
     graph_file = originals[seed % 2]
     model = read_model(graph_file)
     (graph,) = model.graphs
-    largest = max(graph.graph_def.library.function, key=lambda each: len(each.node_def), default=None)
+    largest = max(graph.graph_def.library.function, key=lambda function: len(function.node_def), default=None)
     damage(random.Random(seed), largest.node_def if largest else graph.graph_def.node)
     (tmp_path / "variables").symlink_to(graph_file.parent / "variables")
     (tmp_path / "damaged.pb").write_bytes(model.proto.SerializeToString())

@@ -108,9 +108,9 @@ def random_step(chance, x, earlier):
     """One op that is valid for `x`, whose shape is static."""
     shape, axis = x.shape.as_list(), chance.randrange(x.shape.rank)
     size, start = math.prod(shape), chance.randrange(shape[axis])
-    factor = chance.choice([each for each in range(1, size + 1) if size % each == 0])
-    pieces = chance.choice([each for each in (1, 2, 3) if shape[axis] % each == 0])
-    other = chance.choice([tf.reshape(each, shape) for each in earlier if each.shape.num_elements() == size])
+    factor = chance.choice([count for count in range(1, size + 1) if size % count == 0])
+    pieces = chance.choice([count for count in (1, 2, 3) if shape[axis] % count == 0])
+    other = chance.choice([tf.reshape(tensor, shape) for tensor in earlier if tensor.shape.num_elements() == size])
     steps = [
         lambda: tf.reshape(x, [factor, -1]),
         lambda: tf.reshape(x, [*shape[:axis], pieces, -1, *shape[axis + 1 :]]) if len(shape) < 5 else x,

@@ -43,7 +43,7 @@ def weights(*shape, name=None):
 
 def assert_replaced(model, recipe, count=1, shape=(3, 4)):
     report = replace(model, model.with_stem("new"), recipe=recipe)
-    assert [each.count for each in report.functions[0].replacements] == [count]
+    assert [replacement.count for replacement in report.functions[0].replacements] == [count]
     assert nodes_of(model.with_stem("new"), recipe.target.op)
     inputs = {"x": np.random.default_rng(1).normal(size=shape)}
     before, after = (InSession(path)(inputs) for path in (model, model.with_stem("new")))
@@ -157,7 +157,7 @@ def test_a_subgraph_is_found_in_a_function(tmp_path):
     model = save_module(encoder, tmp_path)
     pattern = extract_pattern(model, seed_nodes=["Maximum"], barrier_ops=["AddV2"], function="inner")
     report = replace(model, tmp_path / "new", recipe=make_recipe(pattern, NodeDef(op="Relu")))
-    assert {each.replacements[0].count for each in report.functions} == {2}
+    assert {function.replacements[0].count for function in report.functions} == {2}
     assert_agree(model, tmp_path / "new")
 
 

@@ -45,7 +45,7 @@ class Spelling:
     @classmethod
     def draw(cls, seed):
         chance = random.Random(seed)
-        drawn = cls(**{each.name: chance.choice(each.metadata["choices"]) for each in fields(cls)})
+        drawn = cls(**{choice.name: chance.choice(choice.metadata["choices"]) for choice in fields(cls)})
         if drawn.masking == "add -inf" and drawn.reach in parts.REACHES_WITH_EMPTY_ROWS:
             drawn = replace(drawn, reach="keys")  # Every answer would be NaN.
         if drawn.masking == "add -1e4" and drawn.reach in parts.REACHES_WITH_EMPTY_ROWS:
@@ -53,7 +53,7 @@ class Spelling:
         return drawn
 
     def __str__(self):
-        changed = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
+        changed = (choice.name for choice in fields(self) if getattr(self, choice.name) != choice.default)
         return f"Spelling({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
 
@@ -104,7 +104,7 @@ class Encoder:
         return parts.SUMS[self.spelling.residual](x, parts.NO_OPS[self.spelling.no_op](change))
 
     def norm(self, name, x):
-        scale, shift = (partial(self.parameter, f"{name}/{each}", self.hidden) for each in ("gamma", "beta"))
+        scale, shift = (partial(self.parameter, f"{name}/{part}", self.hidden) for part in ("gamma", "beta"))
         return parts.NORMS[self.spelling.norm](x, self.spelling.epsilon, scale, shift)
 
     def dense(self, name, x, size):
@@ -148,7 +148,7 @@ class Encoder:
             ]
         together = self.dense("qkv", x, 3 * width)
         if self.spelling.projections == "split":
-            return [self.by_head(each) for each in tf.split(together, 3, -1)]
+            return [self.by_head(part) for part in tf.split(together, 3, -1)]
         if self.spelling.projections == "sliced":
             return [self.by_head(together[..., i * width : (i + 1) * width]) for i in range(3)]
         if self.spelling.projections == "unstacked":

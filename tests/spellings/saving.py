@@ -14,7 +14,7 @@ def initial_value(name, *shape, seed=0):
     return random.normal("gamma" in name, 0.3, shape).astype(np.float32)
 
 
-def _once_each(make):
+def _made_once(make):
     made = {}
 
     def weight(name, *shape):
@@ -27,7 +27,7 @@ def _once_each(make):
 
 def _build(compute, make_weight, shape):
     inputs = {name: v1.placeholder(tf.int32, shape, name) for name in INPUTS}
-    outputs = compute(_once_each(make_weight), **inputs)
+    outputs = compute(_made_once(make_weight), **inputs)
     return inputs, {name: tf.identity(tensor, name) for name, tensor in outputs.items()}
 
 
@@ -66,7 +66,7 @@ def module_of(compute, shape=(None, None), **options):
             module.weights[name] = tf.Variable(value, name=name)
         return module.weights[name]
 
-    weight = _once_each(variable)
+    weight = _made_once(variable)
     module.inner = tf.function(lambda ids, mask: compute(weight, ids, mask), autograph=False, **options)
     specs = [tf.TensorSpec(shape, tf.int32, name) for name in INPUTS]
     module.serve = tf.function(lambda ids, mask: module.inner(ids, mask), input_signature=specs, autograph=False)

@@ -164,7 +164,7 @@ FETCHED = {
 def test_no_tensor_that_a_session_can_still_fetch_has_changed(name, tmp_path):
     original = InSession(save_frozen(with_head(FETCHED[name]), tmp_path))
     fused = InSession(fuse(tmp_path / "frozen.pb"))
-    names = [{op.name for op in each.session.graph.get_operations()} for each in (original, fused)]
+    names = [{op.name for op in runner.session.graph.get_operations()} for runner in (original, fused)]
     original.outputs = fused.outputs = {name: f"{name}:0" for name in names[0] & names[1]}
 
     assert_same_answers(original, fused, masks(8))

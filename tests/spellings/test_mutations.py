@@ -53,7 +53,7 @@ def test_a_mutant_keeps_its_answers_or_is_refused(seed, tmp_path):
     print(spelling)
     graph_def = frozen_graph(Encoder(spelling), (SIZE, SIZE) if spelling.static_length else (None, None))
     path = tmp_path / "mutant.pb"
-    attempts = (runnable_mutant(graph_def, each, chance, path) for each in chance.sample(MUTATIONS, len(MUTATIONS)))
+    attempts = (runnable_mutant(graph_def, mutate, chance, path) for mutate in chance.sample(MUTATIONS, len(MUTATIONS)))
     mutant = next(filter(None, attempts))
 
     if fused := fuse_or_refuse(path):

@@ -32,7 +32,7 @@ def time_major(self, x):
 
 def masked_in_the_batch(self, x):
     """As in BART: the heads stay in the batch axis through the softmax."""
-    q, k, v = (tf.reshape(self.heads_first(each), [-1, self.length, 4]) for each in self.project(x))
+    q, k, v = (tf.reshape(self.heads_first(part), [-1, self.length, 4]) for part in self.project(x))
     scores = tf.matmul(q * 0.5, k, transpose_b=True)
     scores += tf.repeat((1 - self.mask) * -1e9, self.heads, 0)[:, None]
     context = tf.reshape(tf.nn.softmax(scores) @ v, [self.batch, self.heads, self.length, 4])
@@ -170,7 +170,7 @@ def test_weights_that_the_caller_feeds_take_effect(tmp_path):
     def answers(path):
         runner, kernel = InSession(path), initial_value("other", 20, 12)
         runner.inputs["kernel"] = "fed/encoder/0/output/kernel:0"
-        return [runner(feed(runner.specs, HOLES) | {"kernel": each})["result"] for each in (kernel, -kernel)]
+        return [runner(feed(runner.specs, HOLES) | {"kernel": fed})["result"] for fed in (kernel, -kernel)]
 
     original = save_frozen(compute, tmp_path)
     np.testing.assert_allclose(answers(fuse_or_refuse(original) or original), answers(original), atol=2e-4)

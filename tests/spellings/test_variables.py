@@ -131,6 +131,6 @@ def test_a_variable_is_never_taken_for_a_constant(name, tmp_path):
     path = save_module(changed(LAYOUTS["plain"], **COMPUTED[name]), tmp_path)
 
     def change(runner):
-        randomise((each for key, each in sorted(runner.root.weights.items()) if key.endswith("extra")), seed=3)
+        randomise((weight for key, weight in sorted(runner.root.weights.items()) if key.endswith("extra")), seed=3)
 
     assert_follows(Loaded(path), Loaded(fuse_or_refuse(path) or path), change)
