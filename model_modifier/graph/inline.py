@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.types_pb2 import DT_INVALID
 
 from model_modifier.errors import RefusalError
 from model_modifier.graph.body import ARGUMENT, VARIABLE_READERS, Body, Node, Tensor, in_order
@@ -76,7 +77,7 @@ def read_function(library: Library, name: str, entry: EntryPoint | None = None) 
     reader = _Reader(library, {node.name for node in (*function.node_def, *arguments)})
     frame = reader.function(function, [argument.output for argument in arguments], call=None)
     outputs = dict(zip((result.name for result in function.signature.output_arg), frame.results, strict=True))
-    return Body(in_order([*arguments, *reader.nodes]), outputs, reader.effects)
+    return _checked(Body(in_order([*arguments, *reader.nodes]), outputs, reader.effects))
 
 
 def read_top_level(library: Library, graph: Graph, entries: Sequence[EntryPoint]) -> Body:
@@ -110,13 +111,21 @@ def read_top_level(library: Library, graph: Graph, entries: Sequence[EntryPoint]
             reader.inline_by_name(node, callee)
     collections = graph.meta_graph.collection_def.values() if graph.meta_graph else ()
     listed = (node_of(name) for collection in collections for name in collection.node_list.value)
-    return Body(
+    body = Body(
         in_order([*nodes.values(), *reader.nodes]),
         {name: tensor(name) for name in sorted(fetched)},
         effects=[],
         is_session=True,
         pinned=[nodes[name] for name in listed if name in nodes],
     )
+    return _checked(body)
+
+
+def _checked(body: Body) -> Body:
+    for tensor in {*body.outputs.values(), *(tensor for node in body.nodes for tensor in node.inputs)}:
+        if tensor.dtype == DT_INVALID and op_def(tensor.node.op):
+            raise RefusalError(f"The graph is damaged: {tensor.node} has no output {tensor.port}. Export it again.")
+    return body
 
 
 def _node(name: str, stored: NodeDef) -> Node:

@@ -40,9 +40,9 @@ def contraction(node: Node, shapes: Sequence[Shape]) -> tuple[list[list[str]], l
     widest = max((span for span, labels in zip(spans, written, strict=False) if "..." in labels), default=0)
     *inputs, output = (_expanded(labels, span) for labels, span in zip(written, [*spans, widest], strict=True))
     if [len(set(labels)) for labels in inputs] != ranks or [len(labels) for labels in inputs] != ranks:
-        raise UnsupportedError
+        raise UnsupportedError("it takes a diagonal")
     if len(set(output)) != len(output):
-        raise UnsupportedError
+        raise UnsupportedError("it makes a diagonal")
     return inputs, output
 
 
@@ -55,7 +55,7 @@ def _equation(node: Node, shapes: Sequence[Shape]) -> str:
     # A convolution of width 1 is a dense layer, unless it is strided, padded or grouped.
     is_plain = set(node.attr("strides").list.i) == {1} and not any(node.attr("explicit_paddings").list.i)
     if not is_plain or node.attr("data_format").s != b"NHWC" or shapes[1][:3] != (1, 1, shapes[0][-1]):
-        raise UnsupportedError
+        raise UnsupportedError("it is a convolution over more than one position")
     return "...i,xyio->...o"
 
 

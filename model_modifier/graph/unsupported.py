@@ -2,8 +2,4 @@
 
 
 class UnsupportedError(Exception):
-    """Its message, if it has one, says why: "it computes in float16"."""
-
-
-INAPPLICABLE = (UnsupportedError, LookupError, TypeError, ValueError)
-"""What a rule raises for a node that it cannot describe, be it unusual or malformed."""
+    """Its message says why: "one of its sizes is not known before it runs"."""

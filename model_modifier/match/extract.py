@@ -40,7 +40,7 @@ def describe(nodes: Sequence[Node], seed: Tensor, barriers: Collection[Node]) ->
             pattern = _Writer(NormalForm(cut_nodes, [cut_seed], is_literal=is_literal)).pattern(cut_seed)
             root = compile_pattern(pattern).root
         except (UnsupportedError, PatternError) as error:
-            cause = str(error) or f"the shape of {seed.node}, or of a node before it, is not known"
+            cause = str(error)
             continue
         if any(not isinstance(Matcher(form).root(root, form.value(seed)), Miss) for form in forms):
             first = [node.name for node in barriers]

@@ -19,6 +19,8 @@ MAX_OPERANDS = 12
 _LARGE = 1e3
 
 Weighted = tuple[Ref, float]
+Factors = tuple[list[Weighted], float]
+"""With their coefficient."""
 
 
 class Part(NamedTuple):
@@ -30,6 +32,16 @@ class Part(NamedTuple):
     """Whether it may be flattened into the result."""
 
 
+class _Sum(NamedTuple):
+    """The sum that an addend joins."""
+
+    rank: int
+    room: int
+    constant: float
+    is_alone: bool
+    """Whether it has nothing else but a small constant."""
+
+
 def weighted(ref: Ref) -> list[Weighted]:
     return list(zip(operands(ref), ref.term.weights, strict=True))
 
@@ -38,17 +50,12 @@ class Algebra(Terms):
     def add(self, parts: Sequence[Part]) -> Ref:
         variables = [part for part in parts if part.ref.term.op != CONSTANT]
         constant = sum(part.weight * part.ref.term.number for part in parts if part.ref.term.op == CONSTANT)
-        axes = {axis for part in variables for axis in part.ref.axes}
+        rank = len({axis for part in variables for axis in part.ref.axes})
         addends: list[Weighted] = []
-        is_alone = len(variables) == 1 and abs(constant) <= _LARGE
         for ref, weight, is_open in variables:
-            if is_open and is_alone and constant and _is_multiple_of_offset(ref.term):
-                ref, weight = operands(ref)[0], weight * ref.term.number
-            fits = len(ref.axes) == len(axes) and len(addends) + len(ref.term.operands) <= MAX_OPERANDS
-            if is_open and fits and _regroups(ref.term, is_alone):
-                addends += [(addend, weight * coefficient) for addend, coefficient in weighted(ref)]
-            else:
-                addends.append((ref, weight))
+            outer = _Sum(rank, MAX_OPERANDS - len(addends), constant, len(variables) == 1 and abs(constant) <= _LARGE)
+            opened = next(filter(None, (rule(ref, outer) for rule in _ADDEND_RULES if is_open)), [(ref, 1.0)])
+            addends += [(addend, weight * coefficient) for addend, coefficient in opened]
         constant += sum(weight * ref.term.number for ref, weight in addends if ref.term.op == CONSTANT)
         addends = self._factored([addend for addend in addends if addend[0].term.op != CONSTANT])
         if not addends:
@@ -75,9 +82,9 @@ class Algebra(Terms):
         """A reduction over no axes is kept, so that a formula still matches where one of its sizes is 1."""
         sizes = dict(zip(ref.axes, ref.term.sizes, strict=True))
         if any(axis not in sizes for axis in axes):
-            raise UnsupportedError
+            raise UnsupportedError("it reduces over copies of one value")
         count = size_product(sizes[axis] for axis in axes)
-        if kind == "mean" and isinstance(count, int):
+        if kind == "mean" and isinstance(count, int) and count:
             return self.product_of([(self.make("sum", [ref], reduced=axes), 1.0)], 1 / count)
         return self.make(kind, [ref], reduced=axes)
 
@@ -92,16 +99,8 @@ class Algebra(Terms):
             return kept[0][0]
         return self.sum_of(kept)
 
-    def _factors(self, part: Part, room: int) -> tuple[list[Weighted], float]:
-        ref, exponent, is_open = part
-        term = ref.term
-        if term.op == CONSTANT:
-            return [], power(term.number, exponent)
-        if is_open and term.op == PRODUCT and len(term.operands) <= room and distributes(term, exponent):
-            return [(factor, weight * exponent) for factor, weight in weighted(ref)], power(term.number, exponent)
-        if exponent == -1 and (argument := _logistic_argument(ref)):
-            return [(self.make("sigmoid", [self.multiply([Part(argument)], -1.0)]), 1.0)], 1.0
-        return [(ref, exponent)], 1.0
+    def _factors(self, part: Part, room: int) -> Factors:
+        return next(filter(None, (rule(self, part, room) for rule in _FACTOR_RULES)), ([(part.ref, part.weight)], 1.0))
 
     def _factored(self, addends: list[Weighted]) -> list[Weighted]:
         """a·c + b·c becomes (a + b)·c."""
@@ -116,6 +115,48 @@ class Algebra(Terms):
                     others = addends[first + 1 : second] + addends[second + 1 :]
                     return self._factored([*addends[:first], (merged, 1.0), *others])
         return addends
+
+
+def _inner_sum(ref: Ref, outer: _Sum) -> list[Weighted] | None:
+    """(a + b) + c = a + b + c. But 1 - mask stays whole, as does any sum of large numbers."""
+    if ref.term.op != SUM or len(ref.axes) != outer.rank or len(ref.term.operands) > outer.room:
+        return None
+    addends = [operand.term for operand in ref.term.operands]
+    if outer.is_alone:
+        return None if any(addend.op == CONSTANT and _is_large(addend) for addend in addends) else weighted(ref)
+    return None if any(addend.op == CONSTANT or _is_large(addend) for addend in addends) else weighted(ref)
+
+
+def _multiple_of_offset(ref: Ref, outer: _Sum) -> list[Weighted] | None:
+    """c·(x + k) + l = c·x + (c·k + l), so that 1 - erfc(z) / 2 becomes (1 + erf(z)) / 2."""
+    if not outer.is_alone or not outer.constant or not is_multiple(ref.term) or _is_large(ref.term):
+        return None
+    (inner,) = operands(ref)
+    if inner.term.op != SUM or all(operand.term.op != CONSTANT for operand in inner.term.operands):
+        return None
+    return [(addend, weight * ref.term.number) for addend, weight in _inner_sum(inner, outer) or [(inner, 1.0)]]
+
+
+def _number(_: Algebra, part: Part, __: int) -> Factors | None:
+    return ([], power(part.ref.term.number, part.weight)) if part.ref.term.op == CONSTANT else None
+
+
+def _inner_product(_: Algebra, part: Part, room: int) -> Factors | None:
+    """(a·b)ⁿ = aⁿ·bⁿ"""
+    ref, exponent, is_open = part
+    if not is_open or ref.term.op != PRODUCT or len(ref.term.operands) > room or not distributes(ref.term, exponent):
+        return None
+    return [(factor, weight * exponent) for factor, weight in weighted(ref)], power(ref.term.number, exponent)
+
+
+def _logistic(algebra: Algebra, part: Part, _: int) -> Factors | None:
+    """1 / (1 + exp(z)) = sigmoid(-z)"""
+    if part.weight != -1 or part.ref.term.op != SUM or part.ref.term.weights != (1, 1):
+        return None
+    exponential, one = operands(part.ref)
+    if exponential.term.op != "exp" or not _is_constant(one.term, 1):
+        return None
+    return [(algebra.make("sigmoid", [algebra.multiply([Part(operands(exponential)[0])], -1.0)]), 1.0)], 1.0
 
 
 def _odd(algebra: Algebra, function: str, x: Ref) -> Ref | None:
@@ -155,6 +196,9 @@ def _where(algebra: Algebra, _: str, condition: Ref, yes: Ref, no: Ref) -> Ref |
     return _maximum(algebra, "maximum", yes, no) if picks_larger else None
 
 
+# A rule gives None where it does not apply, and the first that applies is taken.
+_ADDEND_RULES = (_multiple_of_offset, _inner_sum)
+_FACTOR_RULES = (_number, _inner_product, _logistic)
 _FUNCTION_RULES: dict[str, Callable[..., Ref | None]] = {
     "erf": _odd,
     "exp": _exponential,
@@ -170,7 +214,7 @@ def power(base: float, exponent: float) -> float:
     try:
         return math.pow(base, exponent)
     except (ValueError, OverflowError) as error:
-        raise UnsupportedError from error
+        raise UnsupportedError(f"{base:.6g} has no power {exponent:.6g}") from error
 
 
 def distributes(term: Term, exponent: float) -> bool:
@@ -191,30 +235,6 @@ def _is_large(term: Term) -> bool:
 
 def is_multiple(term: Term) -> bool:
     return term.op == PRODUCT and term.weights == (1,) and 0 < abs(term.number) < math.inf
-
-
-def _is_multiple_of_offset(term: Term) -> bool:
-    """Whether this is c·(x + k), so that 1 - erfc(z) / 2 becomes (1 + erf(z)) / 2."""
-    inner = term.operands[0].term if is_multiple(term) and not _is_large(term) else None
-    return inner is not None and inner.op == SUM and any(operand.term.op == CONSTANT for operand in inner.operands)
-
-
-def _regroups(term: Term, is_alone: bool) -> bool:
-    """Whether this is a sum whose addends may join others. 1 - mask may not, nor may any sum of large numbers."""
-    if term.op != SUM:
-        return False
-    addends = [operand.term for operand in term.operands]
-    if is_alone:
-        return not any(addend.op == CONSTANT and _is_large(addend) for addend in addends)
-    return not any(addend.op == CONSTANT or _is_large(addend) for addend in addends)
-
-
-def _logistic_argument(ref: Ref) -> Ref | None:
-    """The z of 1 + exp(z)."""
-    if ref.term.op != SUM or ref.term.weights != (1, 1):
-        return None
-    exponential, one = operands(ref)
-    return operands(exponential)[0] if exponential.term.op == "exp" and _is_constant(one.term, 1) else None
 
 
 def _readings(ref: Ref, weight: float) -> list[tuple[list[Weighted], float]]:

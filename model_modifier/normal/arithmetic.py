@@ -16,19 +16,6 @@ from model_modifier.normal.terms import CONSTANT, Ref
 
 FLOATS = frozenset(dtype.as_datatype_enum for dtype in (tf.float32, tf.float64, tf.float16, tf.bfloat16))
 
-_SUMS = {"Add": (1, 1), "AddV2": (1, 1), "Sub": (1, -1)}
-_PRODUCTS = {
-    "Mul": (1, 1),
-    "RealDiv": (1, -1),
-    "Div": (1, -1),
-    "Square": (2,),
-    "Sqrt": (0.5,),
-    "Rsqrt": (-0.5,),
-    "Reciprocal": (-1,),
-    "Inv": (-1,),
-}
-_FOLDED: dict[str, Callable[..., float]] = {"Exp": math.exp, "Log": math.log, "Maximum": max, "Minimum": min}
-
 
 def function_detail(attributes: Mapping[str, AttrValue]) -> tuple[tuple[str, bytes], ...] | None:
     """What tells apart two functions of one name, such as the slope of a `LeakyRelu`."""
@@ -44,29 +31,11 @@ class Arithmetic:
         return Value(self._algebra.constant(number).term, (), ())
 
     def elementwise(self, node: Node, values: Sequence[Value]) -> Value:
-        op = node.op
-        if op == "Cast":
+        """An op that has no rule, or whose rule does not apply, is a function of its own name."""
+        if node.op == "Cast":
             return self._cast(node, *values)
-        if op in ("Select", "SelectV2"):
-            return self._select(node, *values)
-        if node.attr("T").type in FLOATS:
-            if op in _SUMS or op == "AddN":
-                return self._add(values, _SUMS.get(op, (1,) * len(values)))
-            if op in _PRODUCTS:
-                return self._multiply(values, _PRODUCTS[op])
-            if op == "Neg":
-                return self._multiply([*values, self.constant(-1)], (1, 1))
-            if op == "Pow" and values[1].term.op == CONSTANT and 0 < abs(values[1].term.number) < math.inf:
-                return self._pointwise(
-                    values, lambda parts: self._algebra.multiply(parts[:1]), (values[1].term.number, 1)
-                )
-            if op == "SquaredDifference":
-                return self._multiply([self._add(values, (1, -1))], (2,))
-            if op == "Erfc":
-                return self._add([self.constant(1), self._apply("erf", values)], (1, -1))
-            if op in _FOLDED and all(value.term.op == CONSTANT for value in values):
-                return self._filled(values, _FOLDED[op](*(value.term.number for value in values)))
-        return self._apply(op.lower(), values, function_detail(node.attributes()))
+        rule = _RULES.get(node.op) if node.attr("T").type in FLOATS else None
+        return (rule and rule(self, values)) or self._apply(node.op.lower(), values, function_detail(node.attributes()))
 
     def bias_add(self, node: Node, value: Value, bias: Value) -> Value:
         return self._add([value, _along(bias, _channel(node, value), len(value.dims))], (1, 1))
@@ -101,8 +70,8 @@ class Arithmetic:
 
     def batch_norm(self, node: Node, value: Value, scale: Value, offset: Value) -> Value:
         """In training mode, which is how tf-keras computes a layer norm."""
-        if not node.attr("is_training").b or node.attr("T").type != tf.float32:
-            raise UnsupportedError
+        if not node.attr("is_training").b:
+            raise UnsupportedError("it normalises by stored statistics")
         rank, channel = len(value.dims), _channel(node, value)
         mean = partial(self.reduce, "mean", reduced=[dim for dim in range(rank) if dim != channel])
         centred = _closed(self._add([_closed(value), mean(value)], (1, -1)))
@@ -121,10 +90,16 @@ class Arithmetic:
             else self._apply("cast", [value], function_detail(node.attributes()))
         )
 
-    def _select(self, node: Node, condition: Value, *branches: Value) -> Value:
+    def select(self, node: Node, condition: Value, *branches: Value) -> Value:
         if node.op == "Select" and len(condition.dims) == 1:
             condition = _along(condition, 0, len(branches[0].dims))
         return self._apply("where", [condition, *branches])
+
+    def _power(self, values: Sequence[Value]) -> Value | None:
+        exponent = values[1].term
+        if exponent.op != CONSTANT or not 0 < abs(exponent.number) < math.inf:
+            return None
+        return self._pointwise(values, lambda parts: self._algebra.multiply(parts[:1]), (exponent.number, 1))
 
     def _add(self, values: Sequence[Value], coefficients: Sequence[float]) -> Value:
         return self._pointwise(values, self._algebra.add, coefficients)
@@ -136,9 +111,6 @@ class Arithmetic:
         return self._pointwise(
             values, lambda parts: self._algebra.apply(function, [part.ref for part in parts], detail)
         )
-
-    def _filled(self, values: Sequence[Value], number: float) -> Value:
-        return self._pointwise(values, lambda _: self._algebra.constant(number))
 
     def _pointwise(
         self, values: Sequence[Value], rule: Callable[[list[Part]], Ref], weights: Sequence[float] = ()
@@ -152,6 +124,22 @@ class Arithmetic:
         )
         is_open = all(value.is_open for value in values if value.term is result.term)
         return laid_out(result, max(labels, key=len), dims, is_open)
+
+
+_RULES: dict[str, Callable[[Arithmetic, Sequence[Value]], Value | None]] = {
+    **dict.fromkeys(["Add", "AddV2", "AddN"], lambda self, values: self._add(values, (1,) * len(values))),
+    **dict.fromkeys(["Div", "RealDiv"], partial(Arithmetic._multiply, exponents=(1, -1))),
+    **dict.fromkeys(["Inv", "Reciprocal"], partial(Arithmetic._multiply, exponents=(-1,))),
+    "Erfc": lambda self, values: self._add([self.constant(1), self._apply("erf", values)], (1, -1)),
+    "Mul": partial(Arithmetic._multiply, exponents=(1, 1)),
+    "Neg": lambda self, values: self._multiply([*values, self.constant(-1)], (1, 1)),
+    "Pow": Arithmetic._power,
+    "Rsqrt": partial(Arithmetic._multiply, exponents=(-0.5,)),
+    "Sqrt": partial(Arithmetic._multiply, exponents=(0.5,)),
+    "Square": partial(Arithmetic._multiply, exponents=(2,)),
+    "SquaredDifference": lambda self, values: self._multiply([self._add(values, (1, -1))], (2,)),
+    "Sub": partial(Arithmetic._add, coefficients=(1, -1)),
+}
 
 
 def _closed(value: Value) -> Value:

@@ -60,7 +60,7 @@ class Emitter:
         """A tensor of that rank with the term's elements. Its other dimensions have size 1."""
         home = self._form.home(term)
         if home is None or home.is_slice:
-            raise UnsupportedError
+            raise UnsupportedError("one of its inputs is not a whole tensor of the graph")
         tensor, shape = home.tensor, self._form.shapes.shape(home.tensor)
         dims = [_axes_within(home, term.sizes, dim, size) for dim, size in enumerate(shape)]
         held = [axis for axes in dims for axis in axes or [(None, 1)]]
@@ -106,7 +106,7 @@ class Emitter:
                 inputs = [self.op("Shape", tensor), self.constant(dim), self.constant(0)]
                 measured = self.node(NodeDef(op="GatherV2", attr=types), inputs)
                 return measured if rest == 1 else self.op("Mul", measured, self._size(rest, lengths))
-        raise UnsupportedError
+        raise UnsupportedError("one of its sizes cannot be read from an earlier tensor")
 
     def _reshaped(self, tensor: Tensor, sizes: Shape, near: Tensor) -> Tensor:
         """One size is left to TensorFlow: if possible the first, as a batch that seems fixed may only be broadcast."""
@@ -115,7 +115,7 @@ class Emitter:
         for dim in (0, *unknown):
             with suppress(UnsupportedError):
                 return self.op("Reshape", tensor, self.shape((*sizes[:dim], -1, *sizes[dim + 1 :]), lengths))
-        raise UnsupportedError
+        raise UnsupportedError("two of its sizes cannot be read from an earlier tensor")
 
     def _lengths_near(self, tensor: Tensor) -> Lengths:
         """For each size, the nearest earlier tensor that has it, or else an input."""

@@ -3,7 +3,6 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
@@ -12,14 +11,14 @@ from model_modifier.errors import RefusalError
 from model_modifier.graph import ops
 from model_modifier.graph.body import SHAPE_READERS, VARIABLE_READERS, Node, Tensor
 from model_modifier.graph.control_flow import under_control_flow
-from model_modifier.graph.unsupported import INAPPLICABLE, UnsupportedError
+from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.graph.variables import may_write_variables
 from model_modifier.normal.algebra import Algebra
 from model_modifier.normal.layout import Value
 from model_modifier.normal.lowering import Lowering
 from model_modifier.normal.movement import MOVES
 from model_modifier.normal.terms import CONSTANT, LEAF, Term, View
-from model_modifier.shapes.constants import element_count, vector
+from model_modifier.shapes.constants import decoded, element_count, vector
 from model_modifier.shapes.rules import infer_shapes
 
 _TERMS_FOR_EACH_NODE = 50
@@ -52,6 +51,8 @@ class NormalForm:
         """The nodes that read more of a tensor than its shape."""
         self.opaque = under_control_flow(nodes)
         """The nodes whose results are taken as given. Those under control flow get no values at all."""
+        self.declined: dict[Node, str] = {}
+        """Why no rule gave a node its value."""
         self.writes_variables = any(map(may_write_variables, nodes))
         self._is_literal = is_literal
         self._lowering = Lowering(self.shapes, self.algebra, self.value, is_literal=is_literal)
@@ -101,7 +102,7 @@ class NormalForm:
             if all(isinstance(element, int | float) for element in vector(small)):
                 return list(small) if isinstance(small, tuple) else small
         elif constant is not None and constant.dtype in (tf.int32, tf.int64):
-            return tf.make_ndarray(constant).tolist() if 0 <= element_count(constant) <= _LITERAL_ELEMENTS else None
+            return decoded(constant).tolist() if 0 <= element_count(constant) <= _LITERAL_ELEMENTS else None
         return None
 
     def _lower_all(self) -> None:
@@ -130,8 +131,10 @@ class NormalForm:
         self.algebra.origin = node
         values = None
         if results and not node.is_fed:
-            with suppress(*INAPPLICABLE, ArithmeticError):
+            try:
                 values = list(map(self._lowering.lowered, results))
+            except UnsupportedError as reason:
+                self.declined[node] = str(reason)
         if values is None:
             self.opaque.add(node)
             results = [result for result in results if self.shapes.has_shape(result)]
@@ -152,7 +155,7 @@ class NormalForm:
 
     def _small_value(self, tensor: Tensor) -> Value:
         if not self.shapes.has_value(tensor):
-            raise UnsupportedError
+            raise UnsupportedError(f"the rank of {tensor.node} is not known")
         small = self.shapes.value(tensor)
         if isinstance(small, int | float):
             return self._lowering.arithmetic.constant(float(small))

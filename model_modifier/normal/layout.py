@@ -108,7 +108,7 @@ class Layouts:
         _, *inner = value.dims[dim]
         kept, offset = quotient(length, product(inner)), quotient(start, product(inner)) if start else 0
         if not kept or not isinstance(offset, int):
-            raise UnsupportedError
+            raise UnsupportedError("it cuts across the axes that make up a dimension")
         return self._replaced(
             value, dim, [Cut(() if kept == 1 else (kept,), offset), *(Cut((size,)) for size in inner)]
         )
@@ -138,7 +138,7 @@ class Layouts:
 def _common(first: Shape, second: Shape) -> Shape:
     common = refine(first, second)
     if common is None:
-        raise UnsupportedError
+        raise UnsupportedError("its sizes cannot be related to those of its inputs")
     return common
 
 

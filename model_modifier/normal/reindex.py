@@ -39,7 +39,7 @@ class Reindexer:
         key = (ref.term, ref.axes.index(axis), cut)
         if key not in self._done:
             if not depth:
-                raise UnsupportedError
+                raise UnsupportedError("it cuts an axis of too deep a computation")
             self._done[key] = self._rebuilt(*key, depth - 1)
         term, axes = self._done[key]
         renamed = (*ref.axes, *reversed(names))
@@ -67,7 +67,7 @@ def _moved(view: View, term: Term, position: int, cut: Cut, axes: tuple) -> View
     dimension, stride = view.steps[position]
     offset = stride * cut.offset
     if not isinstance(offset, int):
-        raise UnsupportedError
+        raise UnsupportedError("it starts at a position that is not known before it runs")
     strides = [stride * product(cut.sizes[index + 1 :]) for index in range(len(cut.sizes))]
     steps = (*view.steps, *((dimension, step) for step in reversed(strides)))
     offsets = tuple(start + offset * (index == dimension) for index, start in enumerate(view.offsets))

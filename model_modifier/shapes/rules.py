@@ -6,26 +6,19 @@ that are added to a graph take their sizes from the tensor at hand wherever they
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
-from itertools import zip_longest
+from functools import partial
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from model_modifier.graph import ops
 from model_modifier.graph.body import ARGUMENT, Node, Tensor
-from model_modifier.graph.unsupported import INAPPLICABLE, UnsupportedError
-from model_modifier.shapes.constants import (
-    UNDETERMINED,
-    Small,
-    can_evaluate,
-    evaluate,
-    integers,
-    small_constant,
-    vector,
-)
+from model_modifier.graph.unsupported import UnsupportedError
+from model_modifier.shapes.constants import UNDETERMINED, integers, vector
+from model_modifier.shapes.folding import Folder
 from model_modifier.shapes.shapes import Shapes
-from model_modifier.shapes.sizes import Shape, Size, Unknown, known, parts, product, quotient
-from model_modifier.shapes.slices import WHOLE
-from model_modifier.shapes.stated import stated_shapes
+from model_modifier.shapes.sizes import Shape, Size, known, product, quotient, total
+from model_modifier.shapes.slices import WHOLE, taken
+from model_modifier.shapes.stated import REJECTIONS, recorded_shapes
 
 Outputs = Sequence[Sequence[Size] | None]
 """The shape of each output of a node, or None where not even its rank is known."""
@@ -33,19 +26,19 @@ Outputs = Sequence[Sequence[Size] | None]
 
 def infer_shapes(nodes: Iterable[Node], assumed_rank: int | None, trusted: Container[Node] | None) -> Shapes:
     shapes = Shapes(assumed_rank, trusted)
+    folder = Folder(shapes)
     for node in nodes:
         for tensor in node.inputs:
             if not shapes.has_shape(tensor) and _comes_from_outside(tensor):
                 shapes.lacks_ranks = True
                 if assumed_rank is not None:
                     shapes.set_shape(tensor, [shapes.size() for _ in range(assumed_rank)])
-        if values := _values(shapes, node):
-            for port, value in enumerate(values):
-                shapes.set_value(Tensor(node, port), value)
+        if folder.fold_small(node):
             continue
         for port, shape in enumerate(_outputs(shapes, node)):
             if shape is not None:
                 shapes.set_shape(Tensor(node, port), shape)
+        folder.fold_large(node)
     return shapes
 
 
@@ -54,52 +47,29 @@ def _comes_from_outside(tensor: Tensor) -> bool:
     return node.is_fed or (node.op == ARGUMENT and tensor.dtype != DT_RESOURCE) or tensor.port in node.foreign_types
 
 
-def _values(shapes: Shapes, node: Node) -> list[Small]:
-    """Empty unless the node is a small constant or does arithmetic on shapes."""
-    if node.is_fed:
-        return []
-    with suppress(*INAPPLICABLE):
-        if node.constant is not None:
-            return [small_constant(node.constant)]
-        if node.op in _MEASURES:
-            return [_MEASURES[node.op](shapes.shape(node.inputs[0]))]
-        if can_evaluate(node.op) and (node.op == "Pack" or shapes.is_evaluated(node.inputs[0])):
-            return evaluate(node, [shapes.value(tensor) for tensor in node.inputs])
-    return []
-
-
 def _outputs(shapes: Shapes, node: Node) -> Outputs:
     if node.constant is not None:
         return [[dim.size for dim in node.constant.tensor_shape.dim]]
     if node.op in _RULES and not node.is_fed:
-        with suppress(*INAPPLICABLE):
-            return _RULES[node.op](shapes, node)
-    stated = stated_shapes(node, [shapes.stated(tensor) for tensor in node.inputs])
-    return [None if shape is None else [*map(shapes.size, shape)] for shape in stated]
-
-
-def _meet(shapes: Shapes, node: Node, sizes: Iterable[Size]) -> Size:
-    first, *others = [size for size in sizes if size != 1] or [1]
-    for other in others:
-        if other != first:
-            shapes.equate(node, first, other)
-    return first
-
-
-def _broadcast(shapes: Shapes, node: Node, operands: Iterable[Sequence[Size]]) -> list[Size]:
-    return [_meet(shapes, node, sizes) for sizes in zip_longest(*map(reversed, operands), fillvalue=1)][::-1]
+        with suppress(UnsupportedError):
+            return shapes.apply(partial(_RULES[node.op], shapes, node), node)
+    stated = recorded_shapes(node)
+    if stated is None:
+        with suppress(*REJECTIONS):
+            stated = shapes.inferred(node)
+    return [None if shape is None else [*map(shapes.size, shape)] for shape in stated or ()]
 
 
 def _variable_shape(shapes: Shapes, handle: Tensor) -> Shape:
     variable = handle.node.variable
     # A variable of unknown rank is recorded as a scalar.
     if variable is None or not variable.shape:
-        raise UnsupportedError
+        raise UnsupportedError("the shape of its variable is not known")
     return tuple(map(shapes.size, variable.shape))
 
 
 def _listed_shape(shapes: Shapes, tensor: Tensor) -> list[Size]:
-    return [shapes.size(size) for size in shapes.value(tensor)]
+    return [shapes.size(size) for size in vector(shapes.value(tensor))]
 
 
 def _inserted(shape: Sequence[Size], axis: int, size: Size) -> Shape:
@@ -122,29 +92,29 @@ def _all_kept(shapes: Shapes, node: Node) -> Outputs:
 
 def _ensured(shapes: Shapes, node: Node) -> Outputs:
     shape = shapes.shape(node.inputs[0])
-    for size, dim in zip(shape, node.attr("shape").shape.dim, strict=True):
+    for size, dim in zip(shape, node.attr("shape").shape.dim, strict=False):
         shapes.equate(node, size, shapes.size(dim.size))
     return [shape]
 
 
 def _elementwise(shapes: Shapes, node: Node) -> Outputs:
-    return [_broadcast(shapes, node, map(shapes.shape, node.inputs))]
+    return [shapes.broadcast(node, map(shapes.shape, node.inputs))]
 
 
 def _select(shapes: Shapes, node: Node) -> Outputs:
     """Unlike that of `SelectV2`, its condition lines up with the first dimension."""
     condition, *branches = map(shapes.shape, node.inputs)
-    return [_broadcast(shapes, node, [*branches, condition + (1,) * (len(branches[0]) - len(condition))])]
+    return [shapes.broadcast(node, [*branches, condition + (1,) * (len(branches[0]) - len(condition))])]
 
 
 def _reshape(shapes: Shapes, node: Node) -> Outputs:
-    total, wanted = product(shapes.shape(node.inputs[0])), list(vector(shapes.value(node.inputs[1])))
+    count, wanted = product(shapes.shape(node.inputs[0])), list(vector(shapes.value(node.inputs[1], presuming=True)))
     open_axes = [axis for axis, size in enumerate(wanted) if size in (-1, UNDETERMINED)]
     if len(open_axes) == 1:
         (axis,) = open_axes
-        wanted[axis] = quotient(total, product(wanted[:axis] + wanted[axis + 1 :]))
+        wanted[axis] = quotient(count, product(wanted[:axis] + wanted[axis + 1 :]))
     shape = [shapes.size(size) for size in wanted]
-    shapes.equate(node, total, product(shape))
+    shapes.equate(node, count, product(shape))
     return [shape]
 
 
@@ -175,7 +145,7 @@ def _contract(shapes: Shapes, node: Node) -> Outputs:
     for labels, shape in zip(inputs, operands, strict=True):
         for label, size in zip(labels, shape, strict=True):
             met.setdefault(label, []).append(size)
-    sizes = {label: _meet(shapes, node, each) for label, each in met.items()}
+    sizes = {label: shapes.meet(node, own) for label, own in met.items()}
     return [[sizes[label] for label in output]]
 
 
@@ -200,8 +170,8 @@ def _length(size: Size, index: slice) -> Size | None:
             return size
         if index.stop == 1:
             return 1
-    with suppress(UnsupportedError, TypeError):
-        return len(range(known(size))[index])
+    with suppress(UnsupportedError):
+        return len(taken(size, index))
     return None
 
 
@@ -225,17 +195,15 @@ def _unpack(shapes: Shapes, node: Node) -> Outputs:
 
 
 def _pack(shapes: Shapes, node: Node) -> Outputs:
-    shape = _broadcast(shapes, node, map(shapes.shape, node.inputs))
+    shape = shapes.broadcast(node, map(shapes.shape, node.inputs))
     return [_inserted(shape, node.attr("axis").i, len(node.inputs))]
 
 
 def _concat(shapes: Shapes, node: Node) -> Outputs:
     columns = list(zip(*map(shapes.shape, node.inputs[:-1]), strict=True))
     (axis,) = shapes.axes(node.inputs[-1], len(columns))
-    factors, symbols = zip(*map(parts, columns[axis]), strict=True)
-    unit = Unknown(1, symbols[0]) if symbols[0] else 1
-    joined = unit * sum(factors) if len(set(symbols)) == 1 else shapes.size()
-    return [[joined if dim == axis else _meet(shapes, node, sizes) for dim, sizes in enumerate(columns)]]
+    joined = shapes.size(total(columns[axis]))
+    return [[joined if dim == axis else shapes.meet(node, sizes) for dim, sizes in enumerate(columns)]]
 
 
 def _gather(shapes: Shapes, node: Node) -> Outputs:
@@ -256,7 +224,7 @@ def _filled(shapes: Shapes, node: Node) -> Outputs:
 
 
 def _broadcast_to(shapes: Shapes, node: Node) -> Outputs:
-    return [_broadcast(shapes, node, [_listed_shape(shapes, node.inputs[1]), shapes.shape(node.inputs[0])])]
+    return [shapes.broadcast(node, [_listed_shape(shapes, node.inputs[1]), shapes.shape(node.inputs[0])])]
 
 
 def _tile(shapes: Shapes, node: Node) -> Outputs:
@@ -266,10 +234,11 @@ def _tile(shapes: Shapes, node: Node) -> Outputs:
 
 def _range(shapes: Shapes, node: Node) -> Outputs:
     start, stop, step = map(shapes.value, node.inputs)
-    return [[shapes.size(stop) if (start, step) == (0, 1) else len(range(*integers((start, stop, step))))]]
+    if (start, step) == (0, 1) and not isinstance(stop, float):
+        return [[shapes.size(stop)]]
+    return [[len(range(*integers((start, stop, step))))]]
 
 
-_MEASURES: dict[str, Callable[[Shape], Small]] = {"Shape": tuple, "Size": product, "Rank": len}
 _RULES: dict[str, Callable[[Shapes, Node], Outputs]] = {
     **dict.fromkeys(ops.SHAPE_KEEPING, _kept),
     **dict.fromkeys(ops.ELEMENTWISE, _elementwise),

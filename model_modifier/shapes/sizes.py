@@ -7,6 +7,8 @@ from operator import mul
 
 from model_modifier.graph.unsupported import UnsupportedError
 
+LARGEST = 2**31 - 1
+"""No unknown size is as large. Converters write "up to the end" as this number, or a larger one."""
 _MAX_DEGREE = 8
 
 
@@ -44,6 +46,12 @@ def _size(factor: int, symbols: Iterable[int]) -> Size:
 
 def product(sizes: Iterable[Size]) -> Size:
     return reduce(mul, sizes, 1)
+
+
+def total(sizes: Iterable[Size]) -> Size | None:
+    """None unless all are multiples of the same symbols."""
+    factors, symbols = zip(*[parts(size) for size in sizes if size != 0] or [(0, ())], strict=True)
+    return _size(sum(factors), symbols[0]) if len(set(symbols)) == 1 else None
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:

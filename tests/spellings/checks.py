@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from model_modifier.errors import RefusalError
 from model_modifier.replace import replace
 from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, fused_runs
@@ -35,21 +37,12 @@ def assert_fuses(compute, folder, runs, *, save=save_frozen, shape=(None, None))
     return fused
 
 
-def fuse_or_refuse(original):
-    """None if refused, which must come with a reason and leave nothing behind."""
-    try:
-        return fuse(original)
-    except RefusalError as refusal:
-        reason = str(refusal)
-    assert reason
+def refusal(original, **options):
+    """The reason, after which nothing may be left behind."""
+    with pytest.raises(RefusalError) as raised:
+        fuse(original, **options)
     assert not original.with_stem("fused").exists()
-    return None
-
-
-def assert_exact_or_refused(compute, folder, *, save=save_frozen, shape=(None, None)):
-    original = save(compute, folder, shape)
-    if fused := fuse_or_refuse(original):
-        assert_agree(original, fused, shape)
+    return str(raised.value)
 
 
 def changed(spelling=None, **steps):

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from model_modifier.errors import RefusalError
 from tests.exporters.judge import InSession, feed, masks
-from tests.spellings.checks import assert_exact_or_refused, assert_fuses, changed, fuse, fuse_or_refuse
+from tests.spellings.checks import assert_fuses, changed, fuse, refusal
 from tests.spellings.encoder import Encoder, Spelling
 from tests.spellings.parts import centred, standardised, std
 from tests.spellings.saving import save_frozen, save_module
@@ -142,6 +142,25 @@ LOOK_ALIKES = {
 }
 
 
+FUSED = {
+    "negative scale",
+    "a scale for each head",
+    "scale by the length",
+    "weak mask",
+    "weak select",
+    "mask over queries",
+    "mask over heads",
+    "gate alone",
+    "transposed scores",
+    "heads strided in every projection",
+    "heads strided in the keys",
+    "heads merged strided",
+    "values are the keys",
+    "scale of one plus gamma",
+}
+"""The op can compute these. All others are refused."""
+
+
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_a_look_alike_is_fused_exactly_or_refused(name, tmp_path):
     def small_weights(weight, ids, mask):
@@ -151,7 +170,10 @@ def test_a_look_alike_is_fused_exactly_or_refused(name, tmp_path):
 
         return changed(SQUARE, **LOOK_ALIKES[name])(scaled, ids, mask)
 
-    assert_exact_or_refused(small_weights, tmp_path, shape=FIXED_LENGTH)
+    if name in FUSED:
+        assert_fuses(small_weights, tmp_path, [1], shape=FIXED_LENGTH)
+    else:
+        assert "could be fused" in refusal(save_frozen(small_weights, tmp_path, FIXED_LENGTH))
 
 
 def test_the_graph_that_the_look_alikes_depart_from_fuses(tmp_path):
@@ -184,7 +206,7 @@ def test_a_default_that_a_session_can_feed_is_not_taken_for_a_constant(tmp_path)
         runner.inputs["temperature"] = "temperature:0"
         return runner(feed(runner.specs, masks(8)["holes"]) | {"temperature": 2.0})["result"]
 
-    np.testing.assert_allclose(answer(fuse_or_refuse(original) or original), answer(original), atol=2e-4)
+    np.testing.assert_allclose(answer(fuse(original)), answer(original), atol=2e-4)
 
 
 def test_a_refusal_names_the_node_where_the_match_stopped(tmp_path):

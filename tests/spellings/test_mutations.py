@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from model_modifier.errors import RefusalError
 from tests.exporters.judge import TOLERANCE, InSession, assert_same_answers, feed
-from tests.spellings.checks import fuse_or_refuse, seeds
+from tests.spellings.checks import fuse, seeds
 from tests.spellings.encoder import Encoder, Spelling
 from tests.spellings.mutations import MUTATIONS
 from tests.spellings.saving import frozen_graph
@@ -46,15 +47,27 @@ def runnable_mutant(graph_def, mutate, chance, path):
     return None
 
 
-@pytest.mark.parametrize("seed", seeds(60))
-def test_a_mutant_keeps_its_answers_or_is_refused(seed, tmp_path):
+def is_fused(seed, tmp_path):
+    """A mutant that is fused must keep its answers."""
     chance = random.Random(seed)
     spelling = replace(Spelling.draw(seed), sizes=SIZES, layers=1 + (seed % 5 == 0))
     print(spelling)
     graph_def = frozen_graph(Encoder(spelling), (SIZE, SIZE) if spelling.static_length else (None, None))
     path = tmp_path / "mutant.pb"
+    tmp_path.mkdir()
     attempts = (runnable_mutant(graph_def, mutate, chance, path) for mutate in chance.sample(MUTATIONS, len(MUTATIONS)))
     mutant = next(filter(None, attempts))
 
-    if fused := fuse_or_refuse(path):
-        assert_same_answers(mutant, InSession(fused), CASES, tolerance=TOLERANCE)
+    try:
+        fused = fuse(path)
+    except RefusalError:
+        assert not path.with_stem("fused").exists()
+        return False
+    assert_same_answers(mutant, InSession(fused), CASES, tolerance=TOLERANCE)
+    return True
+
+
+@pytest.mark.parametrize("third", range(3))
+def test_mutants_keep_their_answers_or_are_refused(third, tmp_path):
+    outcomes = [is_fused(seed, tmp_path / str(seed)) for seed in seeds(60)[third::3]]
+    assert 0.3 <= np.mean(outcomes) <= 0.8

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tests.exporters.judge import InSession, assert_same_answers, feed, fused_runs, masks, nodes_of
-from tests.spellings.checks import assert_agree, assert_fuses, changed, fuse, fuse_or_refuse, seeds
+from tests.spellings.checks import assert_agree, assert_fuses, changed, fuse, seeds
 from tests.spellings.encoder import Encoder, Spelling
 from tests.spellings.parts import dims
 from tests.spellings.saving import initial_value, save_frozen, save_module, save_session
@@ -104,16 +104,17 @@ def test_a_model_with_custom_gradients_still_loads(compact, tmp_path):
 
 def test_a_layer_in_a_loop_keeps_its_answers(tmp_path):
     def layer(self, x):
+        def turn(count, x):
+            self.batch, self.length = dims(x)[:2]
+            return count + 1, tf.ensure_shape(Encoder.layer(self, x), x.shape)
+
         Encoder.layer(self, x)
-        return tf.while_loop(
-            lambda i, x: i < 3, lambda i, x: (i + 1, tf.ensure_shape(Encoder.layer(self, x), x.shape)), (0, x)
-        )[1]
+        return tf.while_loop(lambda count, x: count < 3, turn, (0, x))[1]
 
     def outputs(self, x):
         return {"result": x[:, 0]}
 
-    original = save_module(changed(ONE_LAYER, layer=layer, outputs=outputs), tmp_path)
-    assert_agree(original, fuse_or_refuse(original) or original)
+    assert_fuses(changed(ONE_LAYER, layer=layer, outputs=outputs), tmp_path, [1], save=save_module)
 
 
 @pytest.mark.parametrize("moment", ["before", "between", "after"])
@@ -127,8 +128,7 @@ def test_an_update_within_the_call_keeps_its_place(moment, tmp_path):
             shift.assign_add(tf.ones_like(shift))
         return x
 
-    original = save_module(changed(Spelling(shared=True), layer=layer), tmp_path)
-    assert_agree(original, fuse_or_refuse(original) or original)
+    assert_fuses(changed(Spelling(shared=True), layer=layer), tmp_path, [2], save=save_module)
 
 
 def test_partitioned_weights_fuse_and_follow_a_restore(tmp_path):
@@ -173,4 +173,4 @@ def test_weights_that_the_caller_feeds_take_effect(tmp_path):
         return [runner(feed(runner.specs, HOLES) | {"kernel": fed})["result"] for fed in (kernel, -kernel)]
 
     original = save_frozen(compute, tmp_path)
-    np.testing.assert_allclose(answers(fuse_or_refuse(original) or original), answers(original), atol=2e-4)
+    np.testing.assert_allclose(answers(fuse(original)), answers(original), atol=2e-4)

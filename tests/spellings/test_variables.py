@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.exporters.judge import InSession, Loaded, assert_same_answers, feed, fused_runs, masks, packings, randomise
-from tests.spellings.checks import changed, fuse, fuse_or_refuse
+from tests.spellings.checks import changed, fuse, refusal
 from tests.spellings.encoder import Encoder, Spelling
 from tests.spellings.saving import initial_value, module_of, save_frozen, save_module, save_session
 
@@ -99,7 +99,7 @@ def test_captured_tensors_fuse_and_pack_once(tmp_path):
 
 def test_two_signatures_pack_once(tmp_path):
     module = module_of(Encoder())
-    first = tf.function(lambda *each: {"first": module.inner(*each)["result"][:, 0]})
+    first = tf.function(lambda *inputs: {"first": module.inner(*inputs)["result"][:, 0]})
     signatures = {"serving_default": module.serve, "first": first.get_concrete_function(*module.serve.input_signature)}
     tf.saved_model.save(module, str(tmp_path / "module"), signatures=signatures)
     fused = Loaded(fuse(tmp_path / "module"))
@@ -121,7 +121,6 @@ def low_rank(self, name, x, size):
 COMPUTED = {
     "learned scale": {"scaled": lambda self, s, keys: s * self.parameter("extra")},
     "learned position bias": {"scaled": lambda self, s, keys: s + self.parameter("extra", self.heads, 8, 8)},
-    "learned gate": {"attend": lambda self, x: Encoder.attend(self, x) * self.parameter("extra", self.hidden)},
     "low-rank adapter": {"dense": low_rank},
 }
 
@@ -133,4 +132,9 @@ def test_a_variable_is_never_taken_for_a_constant(name, tmp_path):
     def change(runner):
         randomise((weight for key, weight in sorted(runner.root.weights.items()) if key.endswith("extra")), seed=3)
 
-    assert_follows(Loaded(path), Loaded(fuse_or_refuse(path) or path), change)
+    assert_follows(Loaded(path), Loaded(fuse(path)), change)
+
+
+def test_a_learned_gate_on_a_sublayer_is_not_taken_for_ones(tmp_path):
+    gated = changed(LAYOUTS["plain"], attend=lambda self, x: Encoder.attend(self, x) * self.parameter("extra", 12))
+    assert "could be fused" in refusal(save_module(gated, tmp_path))
