@@ -60,5 +60,12 @@ setup(
     ext_modules=[Extension("model_modifier._native", sources=[])],
     cmdclass={"build_ext": BuildOp},
     # tokenizers 1 has another API, and the `transformers` that can export to TensorFlow needs the old one.
-    install_requires=[f"tensorflow=={TENSORFLOW}.*", PROTOBUF, "numpy", "tokenizers>=0.21,<1", "tqdm"],
+    install_requires=[
+        f"tensorflow=={TENSORFLOW}.*",
+        PROTOBUF,
+        "numpy",
+        "tokenizers>=0.21,<1",
+        "transformers>=4.49",
+        "tqdm",
+    ],
 )

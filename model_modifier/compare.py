@@ -99,7 +99,7 @@ def compare(
     stored = {"original": read_model(original), "fused": read_model(fused)}
     is_reduced = any(each.quantization or each.bfloat16 for model in stored.values() for each in settings_of(model))
     encoder = Tokenizer.load(tokenizer or original)
-    models = {label: Predictor(model, wiring, encoder.pad_id) for label, model in stored.items()}
+    models = {label: Predictor(model, wiring, encoder.pad_id, encoder.pads_left) for label, model in stored.items()}
     reference, candidate = models.values()
     names = [name for name in reference.outputs if name in candidate.outputs]
     if not names:

@@ -16,9 +16,7 @@ from model_modifier.match.files import read_proto
 from model_modifier.match.recipe_pb2 import Recipe
 from model_modifier.match.recipes import CheckedRecipe, check_recipe
 from model_modifier.model import Model, check_destination, keep_outputs, pin_shape, read_model, write_model
-from model_modifier.model.keras import has_config_beside
 from model_modifier.model.op_defs import op_def
-from model_modifier.model.stored import names_a_graph_file
 from model_modifier.op.compact import compact as compacted
 from model_modifier.report import FunctionReport, Report
 from model_modifier.rewrite.bodies import BodyRewriter, Ledger
@@ -71,7 +69,7 @@ def replace(
         if each.changes or each.left
     )
     write_model(compacted(stored) if compact else stored, output, force=force)
-    notes = [*(note for _, ledger in ledgers for note in ledger.notes), *_notes(stored, Path(output), functions)]
+    notes = [*(note for _, ledger in ledgers for note in ledger.notes), *_notes(stored, functions)]
     return Report(str(model), str(output), functions, tuple(dict.fromkeys(notes)))
 
 
@@ -115,7 +113,7 @@ def _nothing_matched(model: Model, recipe: CheckedRecipe, ledgers: Sequence[Ledg
     return RefusalError(f"{start}. docs/recipes.md tells how to read this, and what to do.")
 
 
-def _notes(model: Model, output: Path, functions: Sequence[FunctionReport]) -> Iterator[str]:
+def _notes(model: Model, functions: Sequence[FunctionReport]) -> Iterator[str]:
     encoders = [encoder for function in functions for encoder in function.encoders]
     if any(encoder.rows == "all" and encoder.masks for encoder in functions[0].encoders):
         yield (
@@ -127,11 +125,6 @@ def _notes(model: Model, output: Path, functions: Sequence[FunctionReport]) -> I
         yield (
             "Tensors that lack the unread rows were renamed, so that a session cannot fetch them by mistake. "
             "To keep one whole, make it an output: in a frozen graph, name it with --outputs."
-        )
-    if names_a_graph_file(output) and has_config_beside(model):
-        yield (
-            "Once this file is in the original folder, load that with `tf.saved_model.load`. Keras's `load_model` may "
-            "refuse it, or rebuild the original layers from their code. For Keras, give a folder as OUT."
         )
     if encoders and tf.config.list_physical_devices("GPU"):
         yield (

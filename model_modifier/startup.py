@@ -1,4 +1,8 @@
-"""Imports TensorFlow: quickly and quietly in this project's own commands, and as usual in any other program."""
+"""Imports TensorFlow: quickly and quietly in this project's own commands, and as usual in any other program.
+
+Importing the package registers the op, so TensorFlow loads before any code of a command runs. Only the command line can
+tell at that point whose program this is.
+"""
 
 import gc
 import importlib
@@ -8,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
+
+_SCRIPT_FOLDERS = [Path(__file__).resolve().parent.parent / name for name in ("examples", "util")]
 
 
 def import_tensorflow() -> ModuleType:
@@ -19,12 +25,11 @@ def import_tensorflow() -> ModuleType:
 
 
 def _is_own_command() -> bool:
-    """Whether this is `python -m model_modifier.…`, or a script in a folder of a checkout, such as `examples`."""
-    program = sys.argv[0] if sys.argv else ""
-    if program == "-m":  # Python is still importing the packages above the module.
-        return sys.orig_argv[-len(sys.argv)].removeprefix("-m").startswith("model_modifier.")
-    # The op's source tells a checkout from site-packages, where other programs lie beside this package.
-    return program.endswith(".py") and (Path(program).resolve().parent.parent / "csrc/op/bert_op.cc").is_file()
+    """`model-modifier`, `python -m model_modifier.…`, or one of the scripts beside this package."""
+    program = Path(sys.argv[0] if sys.argv else "")
+    if program.name == "-m":  # Python is still importing the packages above the module.
+        return sys.orig_argv[-len(sys.argv)].removeprefix("-m").partition(".")[0] == __package__
+    return program.name == "model-modifier" or (program.suffix == ".py" and program.resolve().parent in _SCRIPT_FOLDERS)
 
 
 @contextmanager

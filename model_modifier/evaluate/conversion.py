@@ -6,12 +6,15 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from model_modifier import hub
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.predictor import Predictor, Wiring
 from model_modifier.evaluate.text_model import TextModel
 from model_modifier.evaluate.tokens import Tokenizer
 from model_modifier.export.cache import cache_folder
+from model_modifier.export.exporter import export
+from model_modifier.export.folder import FROZEN_GRAPH
+from model_modifier.export.source import Source
+from model_modifier.export.variant import Variant
 from model_modifier.model import Model, read_model
 from model_modifier.model.stored import graph_file_in
 from model_modifier.replace import replace
@@ -56,7 +59,7 @@ def open_model(
     wiring: Wiring | None = None,
     tokenizer: Path | None = None,
     lower_case: bool | None = None,
-    variant: hub.Variant | None = None,
+    variant: Variant | None = None,
 ) -> TextModel:
     """`name` is a Hub name, a `transformers` folder, a SavedModel or a frozen graph."""
     conversion = conversion or Conversion()
@@ -64,21 +67,22 @@ def open_model(
     model = read_model(path)
     vocabulary = Tokenizer.load(tokenizer or path, lower_case)
     model = _adjusted(model, conversion)
-    return TextModel(Predictor(model, wiring, vocabulary.pad_id), vocabulary, model.graph_file.parent, _describe(model))
+    predictor = Predictor(model, wiring, vocabulary.pad_id, vocabulary.pads_left)
+    return TextModel(predictor, vocabulary, model.graph_file.parent, _describe(model))
 
 
-def locate(name: str | Path, conversion: Conversion, variant: hub.Variant | None = None) -> Path:
+def locate(name: str | Path, conversion: Conversion, variant: Variant | None = None) -> Path:
     """The path itself, if it holds a TensorFlow model; else the cached conversion of a `transformers` model."""
-    path, variant = Path(name), variant or hub.Variant()
+    path, variant = Path(name), variant or Variant()
     if is_tensorflow_model(path):
-        return path / hub.FROZEN_GRAPH if (path / hub.FROZEN_GRAPH).is_file() else path
-    source = hub.Source.find(name)
+        return path / FROZEN_GRAPH if (path / FROZEN_GRAPH).is_file() else path
+    source = Source.find(name)
     if conversion.original:
-        return hub.export(source, variant=variant)
+        return export(source, variant=variant)
     key = f"{Path(source.name).name}-{source.revision[:12]}{variant.suffix}{conversion.suffix}"
     fused = cache_folder() / "fused" / key
     if not graph_file_in(fused):
-        stock = hub.export(source, variant=variant)
+        stock = export(source, variant=variant)
         print(f"Fusing it into {fused}", file=sys.stderr)
         _fuse(stock, fused, conversion)
     return fused
@@ -86,7 +90,7 @@ def locate(name: str | Path, conversion: Conversion, variant: hub.Variant | None
 
 def is_tensorflow_model(path: Path) -> bool:
     """Whether the path exists and is anything but a folder of `transformers` weights."""
-    is_pretrained = (path / "config.json").is_file() and not (graph_file_in(path) or (path / hub.FROZEN_GRAPH).exists())
+    is_pretrained = (path / "config.json").is_file() and not (graph_file_in(path) or (path / FROZEN_GRAPH).exists())
     return path.exists() and not is_pretrained
 
 

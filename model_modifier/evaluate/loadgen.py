@@ -13,8 +13,8 @@ import numpy as np
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.predictor import Predictor, progress_bar
 from model_modifier.evaluate.spans import stack_span_logits
-from model_modifier.evaluate.tables import read_json
 from model_modifier.evaluate.tokens import Tokens
+from model_modifier.model.text_files import read_json
 
 try:
     import mlperf_loadgen as loadgen

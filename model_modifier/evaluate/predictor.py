@@ -31,14 +31,18 @@ class Wiring:
 
 
 class Predictor:
-    def __init__(self, model: Path | Model, wiring: Wiring | None = None, pad_id: int = 0) -> None:
+    def __init__(
+        self, model: Path | Model, wiring: Wiring | None = None, pad_id: int = 0, pads_left: bool = False
+    ) -> None:
         model = model if isinstance(model, Model) else read_model(model)
         self.path = model.path
         self._wiring = wiring or Wiring()
         self._signature = load_signature(model, self._wiring.signature, self._wiring.outputs)
         self._inputs = find_inputs(self._signature, self._wiring.roles)
-        self._pad_id = pad_id
-        self.outputs: dict[str, tf.TensorShape] = {name: each.shape for name, each in self._signature.outputs.items()}
+        self._pad_id, self._pads_left = pad_id, pads_left
+        self.outputs: dict[str, tf.TensorShape] = {
+            name: output.shape for name, output in self._signature.outputs.items()
+        }
         self.batch_size = self._inputs.fixed_size(0)
         self.length = self._inputs.fixed_size(1)
         self.takes_mask = "mask" in self._inputs.roles.values()
@@ -80,7 +84,7 @@ class Predictor:
     def pad(self, rows: Sequence[Tokens], length: int | None = None) -> Batch:
         """Pads to the model's fixed shape, if it has one; spare rows repeat the first."""
         spare = [rows[0]] * ((self.batch_size or 0) - len(rows))
-        return pad([*rows, *spare], self._pad_id, self.length or length)
+        return pad([*rows, *spare], self._pad_id, self.length or length, self._pads_left)
 
     def call(self, batch: Batch, names: Sequence[str] = ()) -> dict[str, np.ndarray]:
         return self._signature(self._inputs.feeds(batch), names or self.outputs)
@@ -88,8 +92,13 @@ class Predictor:
     def run(
         self, rows: Sequence[Tokens], names: Sequence[str] = (), length: int | None = None
     ) -> dict[str, np.ndarray]:
-        """The outputs for one batch."""
-        return {name: value[: len(rows)] for name, value in self.call(self.pad(rows, length), names).items()}
+        """The outputs for one batch. Whichever side is padded, an output for each token starts with the first token."""
+        batch = self.pad(rows, length)
+        outputs = {name: value[: len(rows)] for name, value in self.call(batch, names).items()}
+        for name, value in outputs.items():
+            if self._pads_left and self._has_tokens(name, value, batch, 1):
+                outputs[name] = np.stack([np.roll(part, len(row), 0) for part, row in zip(value, rows, strict=True)])
+        return outputs
 
     def predict(
         self,
@@ -111,19 +120,21 @@ class Predictor:
 
     def unpadded(self, name: str, value: np.ndarray, batch: Batch, row: int) -> np.ndarray:
         """One row's part of an output, without padded positions. The batch axis may follow an axis of layers."""
-        value, declared = np.asarray(value), self.outputs[name]
-
-        def follows(axis: int, size: int, fixed_size: int | None) -> bool:
-            return value.shape[axis : axis + 1] == (size,) and (
-                not declared.rank or declared[axis] in (None, fixed_size)
-            )
-
-        axis = next((axis for axis in (0, 1) if follows(axis, len(batch.mask), self.batch_size)), None)
-        if axis is None:
+        value = np.asarray(value)
+        axes = (axis for axis in (0, 1) if self._follows(name, value, axis, len(batch.mask), self.batch_size))
+        if (axis := next(axes, None)) is None:
             return value
-        has_tokens = follows(axis + 1, batch.mask.shape[1], self.length) and (value.ndim > 2 or SPAN_NAME.search(name))
-        value = value.take(row, axis)
-        return value.compress(batch.mask[row], axis) if has_tokens else value
+        part = value.take(row, axis)
+        return part.compress(batch.mask[row], axis) if self._has_tokens(name, value, batch, axis + 1) else part
+
+    def _has_tokens(self, name: str, value: np.ndarray, batch: Batch, axis: int) -> bool:
+        fits = self._follows(name, value, axis, batch.mask.shape[1], self.length)
+        return fits and (value.ndim > 2 or bool(SPAN_NAME.search(name)))
+
+    def _follows(self, name: str, value: np.ndarray, axis: int, size: int, fixed_size: int | None) -> bool:
+        """Whether this axis of an output has the size of an input's axis, and not by chance."""
+        declared = self.outputs[name]
+        return value.shape[axis : axis + 1] == (size,) and (not declared.rank or declared[axis] in (None, fixed_size))
 
     def _batches(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:
         batch_size = self.batch_size or batch_size
@@ -136,7 +147,9 @@ class Predictor:
 
     def _outputs_of_rank(self, rank: int) -> list[str]:
         outputs = self._signature.outputs
-        return [name for name, each in outputs.items() if each.dtype.is_floating and each.shape.rank in (rank, None)]
+        return [
+            name for name, output in outputs.items() if output.dtype.is_floating and output.shape.rank in (rank, None)
+        ]
 
     def _no_such_output(self, what: str, advice: str) -> RefusalError:
         outputs = ", ".join(f"{name} {shape}" for name, shape in self.outputs.items())

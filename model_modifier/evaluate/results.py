@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from model_modifier.errors import RefusalError
-from model_modifier.evaluate.tables import read_text
-from model_modifier.model.destination import check_writable
+from model_modifier.model.paths import check_writable
 from model_modifier.model.staging import staged
+from model_modifier.model.text_files import read_text
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

@@ -44,7 +44,7 @@ class Signature:
 def load_signature(model: Model, name: str | None = None, outputs: Sequence[str] = ()) -> Signature:
     """`outputs` keeps only those, in that order. In a frozen graph they may be any tensors."""
     path = model.path
-    graph = min(model.graphs, key=lambda each: (each.tags != ("serve",), "serve" not in each.tags))
+    graph = min(model.graphs, key=lambda graph: (graph.tags != ("serve",), "serve" not in graph.tags))
     input_tensors, output_tensors = _ends(path, graph, name)
     session = tf.compat.v1.Session(graph=tf.Graph(), config=_config(model))
     try:

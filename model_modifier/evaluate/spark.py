@@ -35,7 +35,8 @@ class Scorer:
     def __init__(self, scoring: Scoring) -> None:
         self.scoring = scoring
         self.tokenizer = Tokenizer.load(scoring.model)
-        self.predictor = Predictor(scoring.model, Wiring(outputs=scoring.outputs), self.tokenizer.pad_id)
+        wiring = Wiring(outputs=scoring.outputs)
+        self.predictor = Predictor(scoring.model, wiring, self.tokenizer.pad_id, self.tokenizer.pads_left)
         self.max_length = self.predictor.max_length(scoring.max_length, self.tokenizer.max_length)
         shapes = self.predictor.outputs
         self.outputs = [name for name, shape in shapes.items() if shape.rank == 2 and shape[1] is not None]

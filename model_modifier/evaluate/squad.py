@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from model_modifier.errors import RefusalError
-from model_modifier.evaluate.tables import read_json
+from model_modifier.model.text_files import read_json
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 

@@ -1,15 +1,14 @@
-"""Reads text, JSON and tables as people save them. A malformed row is refused with its file and line."""
+"""Reads texts and tables as people save them. A malformed row is refused with its file and line."""
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from model_modifier.errors import RefusalError
+from model_modifier.model.text_files import read_text
 
 Text = str | tuple[str, str]
 
@@ -22,22 +21,6 @@ _QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"\t]*(?:""[^"\t]*)*"(?![^\t\n])')
 class Row:
     place: str
     cells: Mapping[str, str]
-
-
-def read_text(path: Path) -> str:
-    """The file's UTF-8 text, with no byte-order mark and one kind of line end."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise RefusalError(f"{path}:{line}: this is not UTF-8 text; save the file with the encoding UTF-8") from error
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise RefusalError(f"{path}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg}") from error
 
 
 def read_texts(path: Path) -> list[Text]:

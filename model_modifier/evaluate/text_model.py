@@ -11,8 +11,9 @@ from model_modifier.errors import RefusalError
 from model_modifier.evaluate.predictor import Predictor
 from model_modifier.evaluate.spans import Window, make_windows, stack_span_logits
 from model_modifier.evaluate.squad import Question
-from model_modifier.evaluate.tables import Text, read_json
+from model_modifier.evaluate.tables import Text
 from model_modifier.evaluate.tokens import Tokenizer, Tokens
+from model_modifier.model.text_files import read_json
 
 SQUAD_LENGTH = 384
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from model_modifier.errors import RefusalError
+from model_modifier.model.paths import check_loadable
 
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -86,10 +87,7 @@ class Checkpoint:
                 f"{self._folder / 'variables.index'} is missing, and {self._graph_file} needs its variables. "
                 "Copy the whole model folder, or export it again."
             )
-        if {"[", "\\"} & set(str(self._folder)):
-            raise RefusalError(
-                f"TensorFlow takes the brackets or backslashes in {self._folder} for a pattern. Rename that folder."
-            )
+        check_loadable(self._folder)
         with self._refusing_damage():
             return tf.train.load_checkpoint(str(self._folder / "variables"))
 

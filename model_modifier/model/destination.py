@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 
 from model_modifier.errors import RefusalError
+from model_modifier.model.contents import carried_files, have_same_bytes, other_files
+from model_modifier.model.paths import check_loadable, check_writable, real_path
 from model_modifier.model.reading import read_model
 from model_modifier.model.stored import FINGERPRINT_FILE, GRAPH_FILES, KERAS_FILE, graph_file_in, names_a_graph_file
-
-_MODEL_PARTS = {*GRAPH_FILES, FINGERPRINT_FILE, KERAS_FILE, "variables", "assets", "assets.extra", "debug"}
+from model_modifier.model.warm_up import WARM_UP_FILE, fitted_requests, read_records
 
 
 def check_destination(source: str | os.PathLike[str], out: str | os.PathLike[str], *, force: bool = False) -> None:
@@ -15,23 +16,14 @@ def check_destination(source: str | os.PathLike[str], out: str | os.PathLike[str
     source, out = Path(source), Path(out)
     target = real_path(out)
     _protect_source(source, out, target)
-    if target.exists():
+    check_writable(out)
+    if not names_a_graph_file(out):
+        check_loadable(out)
+    if os.path.exists(target):
         if not force:
             raise RefusalError(f"{out} exists. Choose another path, or pass --force to replace it.")
         if cause := _other_file(target) if names_a_graph_file(out) else _other_contents(target, source):
-            raise RefusalError(f"{out} {cause}, and --force replaces only a model. Choose another path.")
-    check_writable(out)
-
-
-def check_writable(out: Path) -> None:
-    folder = next(parent for parent in real_path(out).parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise RefusalError(f"Cannot write {out}: {folder} is not a writable folder. Choose another path.")
-
-
-def real_path(path: Path) -> Path:
-    """Like `Path.resolve`, but a loop of links is left for the file system to report."""
-    return Path(os.path.realpath(path))
+            raise RefusalError(f"{out} {cause}, and --force replaces only a model. Move that, or choose another path.")
 
 
 def _protect_source(source: Path, out: Path, target: Path) -> None:
@@ -39,7 +31,8 @@ def _protect_source(source: Path, out: Path, target: Path) -> None:
     # A folder's entries may be links to other places; a graph file alone relies on the variables beside it.
     entries = list(source.iterdir()) if source.is_dir() else [source.parent / "variables"]
     # A new graph file may lie beside the old one, to be linked in its place.
-    is_sibling = target.parent == root and names_a_graph_file(out) and target.name not in _MODEL_PARTS
+    is_part = target.name in (*GRAPH_FILES, FINGERPRINT_FILE, KERAS_FILE)
+    is_sibling = target.parent == root and names_a_graph_file(out) and not is_part
     if is_sibling:
         parts = [real_path(source / name) for name in GRAPH_FILES]
     else:
@@ -66,11 +59,17 @@ def _other_file(target: Path) -> str | None:
 def _other_contents(target: Path, source: Path) -> str | None:
     if not target.is_dir():
         return "is not a folder"
-    entries = sorted(target.iterdir())
-    if entries and not graph_file_in(target):
+    if any(target.iterdir()) and not graph_file_in(target):
         return "is not a SavedModel"
-    # What lies beside the source, such as its tokenizer, was copied here with it and will be again.
-    extras = (each for entry in entries if entry.name not in _MODEL_PARTS for each in (entry, *entry.rglob("*")))
-    if stray := next((each for each in extras if not (source / each.relative_to(target)).exists()), None):
-        return f"also holds {stray.relative_to(target)}"
+    # A frozen graph takes nothing along.
+    carried = carried_files(source) if source.is_dir() or not read_model(source).is_frozen else {}
+    for name in other_files(target):
+        if name not in carried:
+            return f"also holds {name}"
+        if not have_same_bytes(target / name, carried[name]) and not _is_fitted_copy(target, name, carried[name]):
+            return f"holds a {name} that differs from {carried[name]}"
     return None
+
+
+def _is_fitted_copy(target: Path, name: str, original: Path) -> bool:
+    return name == WARM_UP_FILE and read_records(target / name) == fitted_requests(original, read_model(target))

@@ -58,7 +58,7 @@ def entry_points(graph: Graph) -> list[EntryPoint]:
 
 def session_ends(graph: Graph) -> dict[str, tuple[dict[str, str], dict[str, str]]]:
     """For each signature, the top-level tensors that a session feeds and fetches."""
-    ends = {name: (tensors_of(each.inputs), tensors_of(each.outputs)) for name, each in graph.signatures.items()}
+    ends = {name: (tensors_of(sig.inputs), tensors_of(sig.outputs)) for name, sig in graph.signatures.items()}
     return ends or {WHOLE_GRAPH: loose_ends(graph)}
 
 
@@ -93,7 +93,7 @@ def _traced_functions(graph: Graph, tree: SavedObjectGraph) -> Iterator[EntryPoi
             kind,
             trace,
             _named(list(saved.bare_concrete_function.argument_keywords), arguments[:given]),
-            _named(sorted(concrete.output_signature.dict_value.fields), [each.name for each in declared.output_arg]),
+            _named(sorted(concrete.output_signature.dict_value.fields), [arg.name for arg in declared.output_arg]),
             {argument: variables[node_id] for argument, node_id in captured if node_id in variables},
             {argument: constants[node_id] for argument, node_id in captured if node_id in constants},
         )

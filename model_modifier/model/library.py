@@ -46,8 +46,8 @@ def named_functions(graph: Graph) -> set[str]:
     return {
         *(graph.objects.concrete_functions if graph.objects else ()),
         *(graph.meta_graph.meta_info_def.function_aliases if graph.meta_graph else ()),
-        *(name for each in library.gradient for name in (each.function_name, each.gradient_func)),
-        *(each.gradient_func for each in library.registered_gradients),
+        *(name for gradient in library.gradient for name in (gradient.function_name, gradient.gradient_func)),
+        *(gradient.gradient_func for gradient in library.registered_gradients),
         *(captured.concrete_function for captured in captured_by_gradients(graph)),
     }
 
@@ -55,7 +55,7 @@ def named_functions(graph: Graph) -> set[str]:
 def captured_by_gradients(graph: Graph) -> list[CapturedTensor]:
     """The tensors that custom gradients read. The loader looks each up by its name within a function."""
     saved = graph.objects.nodes if graph.objects else ()
-    return [each.captured_tensor for each in saved if each.HasField("captured_tensor")]
+    return [node.captured_tensor for node in saved if node.HasField("captured_tensor")]
 
 
 def _needed(graph: Graph, also: Iterable[str] = ()) -> set[str]:

@@ -79,7 +79,7 @@ def object_variables(objects: SavedObjectGraph, checkpoint: Checkpoint) -> dict[
 
     def key(node_id: int) -> str | None:
         attributes = checkpoint.objects.nodes[counterparts[node_id]].attributes if node_id in counterparts else ()
-        return next((each.checkpoint_key for each in attributes if each.name == "VARIABLE_VALUE"), None)
+        return next((stored.checkpoint_key for stored in attributes if stored.name == "VARIABLE_VALUE"), None)
 
     return {
         node_id: Variable(saved.name, saved.dtype, tuple(dim.size for dim in saved.shape.dim), key=key(node_id))

@@ -45,7 +45,7 @@ def output_names(node: NodeDef) -> list[str]:
     """As a function's body spells them after the node's name: `output:0`, `output:1`."""
     definition = op_def(node.op)
     arguments = definition.output_arg if definition else ()
-    return [f"{each.name}:{index}" for each in arguments for index in range(len(_dtypes(node, [each])))]
+    return [f"{argument.name}:{index}" for argument in arguments for index in range(len(_dtypes(node, [argument])))]
 
 
 def _dtypes(node: NodeDef, arguments: Iterable[OpDef.ArgDef]) -> list[int]:

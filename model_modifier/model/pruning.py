@@ -25,7 +25,8 @@ def keep_nodes(graph: Graph, names: Container[str]) -> None:
 
 def drop_functions(graph: Graph, names: Container[str]) -> None:
     functions = graph.graph_def.library.function
-    keep_positions(functions, [position for position, each in enumerate(functions) if each.signature.name not in names])
+    kept = [position for position, function in enumerate(functions) if function.signature.name not in names]
+    keep_positions(functions, kept)
 
 
 def drop_uncalled_functions(graph: Graph) -> None:

@@ -10,6 +10,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from model_modifier.errors import RefusalError
 from model_modifier.model.checkpoint import Checkpoint
+from model_modifier.model.paths import dangling_link
 from model_modifier.model.stored import GRAPH_FILES, Graph, Model, graph_file_in, is_text
 
 MAX_GRAPH_BYTES = 2**31 - 1  # Protobuf's own limit.
@@ -46,9 +47,8 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     checkpoint = Checkpoint(graph_file)
     if isinstance(proto, GraphDef):
         return Model(graph_file, graph_file, proto, (Graph(proto, None, checkpoint),))
-    trains = [
-        "train" in each.meta_info_def.tags and "serve" not in each.meta_info_def.tags for each in proto.meta_graphs
-    ]
+    tag_sets = [meta_graph.meta_info_def.tags for meta_graph in proto.meta_graphs]
+    trains = ["train" in tags and "serve" not in tags for tags in tag_sets]
     # Some exporters tag their only meta graph `train`, and serve from it.
     graphs = tuple(
         Graph(meta_graph.graph_def, meta_graph, checkpoint, for_training=tagged and not all(trains))
@@ -68,6 +68,8 @@ def _find_graph_file(path: Path) -> Path:
         return path
     if Path(f"{path}.index").is_file():
         raise RefusalError(f"{path} is not a SavedModel: it {_CHECKPOINT_ADVICE}.")
+    if path.is_symlink():
+        raise dangling_link(path)
     raise RefusalError(f"{path}: no such file or folder. Name a SavedModel folder or a frozen .pb file.")
 
 

@@ -91,7 +91,7 @@ class _Conversion:
         references = len(_reference_inputs(node))
         for position, tensor in enumerate(node.input):
             if position >= references and node.op != "Identity" and (read := self._variable_of(tensor)):
-                controls = [each for each in node.input if is_control(each)]
+                controls = [tensor for tensor in node.input if is_control(tensor)]
                 reader = self._add(NodeDef(name=f"{read}/value", input=[read, *controls], device=node.device))
                 self._become_read(reader, read)
                 node.input[position] = reader.name

@@ -9,7 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from model_modifier.errors import RefusalError
-from model_modifier.model.destination import real_path
+from model_modifier.model.paths import real_path
+
+_ADVICE: dict[int | None, str] = {
+    errno.ENOENT: "Check that this path exists, and the links on the way to it",
+    errno.ELOOP: "Check the links on the way to this path",
+    errno.ENAMETOOLONG: "Choose a shorter name",
+    errno.EBUSY: "A mount point cannot be replaced: choose a folder inside it",
+}
 
 
 @contextmanager
@@ -21,12 +28,13 @@ def staged(path: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
             new = Path(scratch, "new")
             yield new
-            for each in (*new.rglob("*"), new):
-                _flush(each)
+            for entry in (*new.rglob("*"), new):
+                _flush(entry)
             _swap(new, target, aside=Path(scratch, "old"))
             _flush(target.parent)
     except OSError as error:
-        raise RefusalError(f"Cannot write {path}: {error}. Check the free space and the permissions.") from error
+        advice = _ADVICE.get(error.errno, "Check the free space and the permissions")
+        raise RefusalError(f"Cannot write {path}: {error}. {advice}.") from error
 
 
 def _swap(new: Path, target: Path, aside: Path) -> None:

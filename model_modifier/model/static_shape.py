@@ -1,5 +1,6 @@
 """Pins the shape of a model's inputs."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from google.protobuf.message import Message
@@ -13,11 +14,18 @@ from model_modifier.model import objects
 from model_modifier.model.edges import node_of, unused_name
 from model_modifier.model.stored import Graph, Model
 
+MAX_ELEMENTS = 2**31 - 1  # Graphs compute sizes in int32.
+
 
 def pin_shape(model: Model, shape: Sequence[int]) -> None:
     """Fixes the first axes, such as (batch, length), of every signature input that has that many."""
     if not shape or min(shape) < 1:
         raise RefusalError(f"The static shape {list(shape)} must have sizes of 1 or more, such as 1,64.")
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise RefusalError(
+            f"The static shape {list(shape)} has more than {MAX_ELEMENTS:,} elements. "
+            "Give the batch size and the length that you serve, such as 1,64."
+        )
     declarations = [
         (name, declared)
         for graph in model.graphs

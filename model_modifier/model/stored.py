@@ -18,6 +18,7 @@ from model_modifier.model.checkpoint import Checkpoint
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 FINGERPRINT_FILE = "fingerprint.pb"
 KERAS_FILE = "keras_metadata.pb"
+EXPORT_RECORD = "export.json"
 SET_UP_COLLECTION = "saved_model_main_op"
 """Names the one node that a loader runs once it has restored the variables."""
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Collection
 from pathlib import Path
 
 from google.protobuf import text_format
@@ -11,11 +10,14 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from model_modifier.errors import RefusalError
 from model_modifier.model.checkpoint import write_checkpoint
-from model_modifier.model.destination import check_destination, real_path
+from model_modifier.model.contents import CHECKPOINT_FILE, carried_files
+from model_modifier.model.destination import check_destination
 from model_modifier.model.frozen import as_saved_model
-from model_modifier.model.keras import forget_config_in_graph, metadata_without_config, prevent_rebuilding
+from model_modifier.model.keras import add_loading_hook
+from model_modifier.model.objects import is_keras
 from model_modifier.model.staging import staged
 from model_modifier.model.stored import FINGERPRINT_FILE, GRAPH_FILES, KERAS_FILE, Model, is_text, names_a_graph_file
+from model_modifier.model.warm_up import WARM_UP_FILE, fitted_requests, write_records
 
 
 def write_model(model: Model, out: str | os.PathLike[str], *, force: bool = False) -> None:
@@ -24,13 +26,13 @@ def write_model(model: Model, out: str | os.PathLike[str], *, force: bool = Fals
     check_destination(model.path, out, force=force)
     if model.new_checkpoint is not None and names_a_graph_file(out):
         raise RefusalError(f"{out} would be the graph alone, but this model has variables of its own. Name a folder.")
-    forget_config_in_graph(model.graphs[0])
+    add_loading_hook(model.graphs[0])
+    files = {} if names_a_graph_file(out) or model.is_frozen else _files_to_copy(model)
     with staged(out) as new:
         if names_a_graph_file(out):
-            prevent_rebuilding(model.graphs[0])
             _write_proto(model.proto, new, as_text=is_text(out))
         else:
-            _write_folder(model, new)
+            _write_folder(model, files, new)
 
 
 def write_in_place(model: Model) -> None:
@@ -45,35 +47,24 @@ def _write_proto(proto: SavedModel | GraphDef, file: Path, *, as_text: bool = Fa
     file.write_bytes(text_format.MessageToBytes(proto) if as_text else proto.SerializeToString(deterministic=True))
 
 
-def _write_folder(model: Model, folder: Path) -> None:
+def _files_to_copy(model: Model) -> dict[str, Path]:
+    files = carried_files(model.path)
+    tree = model.graphs[0].objects
+    if tree is None or not is_keras(tree.nodes[0]):
+        files.pop(KERAS_FILE, None)  # It would describe layers that a compact model no longer has.
+    if model.new_checkpoint is None:
+        return files
+    return {name: file for name, file in files.items() if not CHECKPOINT_FILE.fullmatch(name)}
+
+
+def _write_folder(model: Model, files: dict[str, Path], folder: Path) -> None:
     folder.mkdir()
-    if model.is_frozen:
-        _write_proto(as_saved_model(model.graphs[0]), folder / GRAPH_FILES[0])
-        return
-    _write_proto(model.proto, folder / GRAPH_FILES[0])
-    source = model.graph_file.parent
-    if model.path.is_dir():
-        # The fingerprint is a hash of the old graph, and TensorFlow loads a model without one.
-        left_out = {*GRAPH_FILES, FINGERPRINT_FILE, KERAS_FILE}
-        entries = [entry for entry in source.iterdir() if entry.name not in left_out]
-    else:
-        entries = [*source.glob("variables"), *source.glob("assets*")]
+    _write_proto(as_saved_model(model.graphs[0]) if model.is_frozen else model.proto, folder / GRAPH_FILES[0])
     if model.new_checkpoint is not None:
         write_checkpoint(folder, model.new_checkpoint)
-        entries = [entry for entry in entries if entry.name != "variables"]
-    for entry in entries:
-        _copy(entry, folder / entry.name, above={real_path(source)})
-    if metadata := metadata_without_config(source / KERAS_FILE, model.graphs[0]):
-        (folder / KERAS_FILE).write_bytes(metadata)
-
-
-def _copy(source: Path, target: Path, above: Collection[Path]) -> None:
-    """Copies what links point to, so that the new model stands alone. Folders come out writable."""
-    if not source.is_dir():
-        shutil.copy(source, target)
-        return
-    if any(folder.is_relative_to(real_path(source)) for folder in (*above, target)):
-        raise RefusalError(f"{source} links to a folder that holds it, so it cannot be copied. Remove the link.")
-    target.mkdir()
-    for entry in source.iterdir():
-        _copy(entry, target / entry.name, {*above, real_path(source)})
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name == WARM_UP_FILE and (requests := fitted_requests(file, model)):
+            write_records(folder / name, requests)
+        else:
+            shutil.copy(file, folder / name)

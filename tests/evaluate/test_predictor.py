@@ -109,3 +109,13 @@ def test_a_failure_inside_the_model_is_one_line(tmp_path):
     model = save_function(tmp_path, lambda input_ids: {"logits": tf.gather([1.0, 2.0], input_ids)}, input_ids=DYNAMIC)
     with pytest.raises(RefusalError, match=r"^[^\n]*is not in \[0, 2\)[^\n]*$"):
         Predictor(model).run(ROWS)
+
+
+def test_a_model_that_is_padded_on_the_left_gives_each_rows_tokens_first(tmp_path):
+    def positions(input_ids, attention_mask):
+        return {"states": tf.cast(tf.stack([input_ids, tf.cumsum(tf.ones_like(input_ids), 1)], -1), tf.float32)}
+
+    spec = tf.TensorSpec([None, None], tf.int32)
+    predictor = Predictor(save_function(tmp_path, positions, input_ids=spec, attention_mask=spec), pads_left=True)
+    states = predictor.run([Tokens([5, 6, 7], [0] * 3), Tokens([8], [0])])["states"]
+    assert (states[0].tolist(), states[1, 0].tolist()) == ([[5, 1], [6, 2], [7, 3]], [8, 3])

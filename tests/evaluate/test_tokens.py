@@ -4,10 +4,11 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import BertTokenizerFast
+from transformers import AutoTokenizer, BertTokenizer, BertTokenizerFast, MPNetTokenizer, RobertaTokenizer
 
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.tokens import Tokenizer, Tokens, pad
+from model_modifier.export.tokenizer import complete_tokenizer
 from tests.evaluate.tiny import VOCABULARY, write_vocabulary
 
 
@@ -36,9 +37,9 @@ texts = st.lists(st.sampled_from(["cat", "dog", "[SEP]", "xyz"]), max_size=12).m
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
-@given(texts | st.tuples(texts, texts), st.integers(6, 20))
-def test_text_is_cut_where_the_library_cuts_it(pipeline, text, length):
-    pipeline.enable_truncation(length)
+@given(texts | st.tuples(texts, texts), st.integers(6, 20), st.sampled_from(["left", "right"]))
+def test_text_is_cut_where_the_library_cuts_it(pipeline, text, length, side):
+    pipeline.enable_truncation(length, direction=side)
     (expected,) = pipeline.encode_batch([text])
     assert Tokenizer.copy_of(pipeline).encode([text], length) == [Tokens(expected.ids, expected.type_ids)]
 
@@ -56,10 +57,58 @@ def test_a_vocabulary_follows_its_configuration_as_in_transformers(tmp_path, opt
     assert Tokenizer.load(tmp_path / "vocab.txt").encode(["Café 天气"])[0].ids == theirs("Café 天气").input_ids
 
 
-@pytest.mark.parametrize("config", [{"cls_token": "<s>"}, {"word_tokenizer_type": "mecab"}])
-def test_the_vocabulary_of_another_kind_of_tokenizer_is_refused(tmp_path, config):
+def with_added_tokens(folder):
+    tokenizer = BertTokenizer(write_vocabulary(folder))
+    tokenizer.add_tokens(["covid"])
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<E>"], "pad_token": "<filler>"})
+    return tokenizer
+
+
+def byte_pairs(folder):
+    (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate("Ġcatdogvi")}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    return RobertaTokenizer(folder / "vocab.json", folder / "merges.txt")
+
+
+KINDS = {
+    "fast": lambda folder: BertTokenizerFast(write_vocabulary(folder)),
+    "added tokens": with_added_tokens,
+    "mpnet": lambda folder: MPNetTokenizer(write_vocabulary(folder, ["<s>", "<pad>", "</s>", "<mask>", *VOCABULARY])),
+    "byte pairs": byte_pairs,
+}
+EDITS = [
+    {},
+    {"truncation_side": "left", "padding_side": "left"},
+    {"do_lower_case": False, "add_prefix_space": True, "split_special_tokens": True},
+]
+
+
+@pytest.mark.parametrize("edit", EDITS, ids=lambda edit: "+".join(edit))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_saved_folder_gives_the_batches_of_transformers(kind, edit, tmp_path):
+    KINDS[kind](tmp_path).save_pretrained(tmp_path)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | edit | {"model_max_length": 9}))
+    batch = ["cat", "Cat covid <E> [MASK]", "dog cat " * 9 + "a"]
+    expected = AutoTokenizer.from_pretrained(tmp_path)(batch, truncation=True, padding=True)
+
+    tokenizer = Tokenizer.load(tmp_path)
+    padded = pad(tokenizer.encode(batch), tokenizer.pad_id, left=tokenizer.pads_left)
+    assert (padded.ids.tolist(), padded.mask.tolist()) == (expected.input_ids, expected.attention_mask)
+    assert [row.ids for row in complete_tokenizer(tmp_path).encode_batch(batch)] == expected.input_ids
+
+
+def test_a_class_that_this_transformers_lacks_falls_back_on_the_file(tmp_path):
+    BertTokenizerFast(write_vocabulary(tmp_path)).save_pretrained(tmp_path)
+    config = {"tokenizer_class": "FromTheFuture", "extra_special_tokens": ["dog"], "truncation_side": "left"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    with pytest.raises(RefusalError, match="is not BERT's"):
+    assert words(Tokenizer.load(tmp_path), "the cat sat", 4) == "[CLS] cat sat [SEP]"
+
+
+@pytest.mark.parametrize("tokenizer_class", ["BertJapaneseTokenizer", "FromTheFuture"])
+def test_a_vocabulary_that_needs_python_code_is_refused(tmp_path, tokenizer_class):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class}))
+    with pytest.raises(RefusalError, match=r"give the model's tokenizer\.json"):
         Tokenizer.load(write_vocabulary(tmp_path))
 
 

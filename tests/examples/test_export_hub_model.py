@@ -55,12 +55,18 @@ def test_force_replaces_nothing_but_an_export(classifier, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
-def test_force_keeps_what_was_added_to_an_export(classifier, tmp_path):
+@pytest.mark.parametrize("name", ["scores.csv", "fused.pb", "assets/labels.txt", "variables/notes.txt", "config.json"])
+def test_force_keeps_what_was_added_to_an_export_or_edited(name, classifier, tmp_path):
     folder = shutil.copytree(hub.export(classifier.folder), tmp_path / "model")
-    (folder / "scores.csv").write_text("mine")
-    with pytest.raises(RefusalError, match=r"also holds scores\.csv"):
+    (folder / name).write_text("mine")
+    with pytest.raises(RefusalError, match=f"{name}, which would be lost"):
         main([str(classifier.folder), "-o", str(folder), "--frozen", "--force"])
-    assert (folder / "scores.csv").read_text() == "mine"
+    assert (folder / name).read_text() == "mine"
+
+
+def test_a_folder_that_tensorflow_could_not_load_is_refused(classifier, tmp_path):
+    with pytest.raises(RefusalError, match="pattern"):
+        hub.export(classifier.folder, tmp_path / "model[1]")
 
 
 def test_a_folder_without_a_model_is_refused(classifier, tmp_path):

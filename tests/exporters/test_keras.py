@@ -1,15 +1,12 @@
 """Encoders built from `MultiHeadAttention`, and fused models loaded through Keras."""
 
-import shutil
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
-from model_modifier.model import read_model, write_in_place
+from model_modifier.model import read_model
 from model_modifier.ops import row_count
 from model_modifier.replace import replace
 from tests.exporters.judge import Loaded, assert_same_answers, feed, fused_runs, masks, nodes_of, randomise
@@ -87,12 +84,6 @@ def traced(tmp_path_factory):
     return model, *export(model, tmp_path_factory.mktemp("traced"))
 
 
-def test_load_model_runs_the_op(traced):
-    model, _, fused = traced
-    loaded = tf_keras.models.load_model(fused)
-    assert_runs_the_op(lambda inputs: loaded.predict(inputs, verbose=0), model)
-
-
 def test_calling_the_loaded_model_runs_the_op_unless_it_trains(traced):
     model, _, fused = traced
     loaded = tf.saved_model.load(fused)
@@ -130,59 +121,3 @@ def test_the_fused_model_has_no_duplicates_to_load(traced):
     assert only_called(before) and not only_called(after)
     assert any(map(repeats_a_constant, before.functions().values()))
     assert not any(map(repeats_a_constant, after.functions().values()))
-
-
-def test_load_model_refuses_a_model_that_was_saved_without_traces(tmp_path):
-    _, fused = export(encoder(tf_keras, depth=1), tmp_path, save_traces=False)
-    with pytest.raises(ValueError, match=r"tf\.saved_model\.load"):
-        tf_keras.models.load_model(fused)
-
-
-def test_load_model_runs_the_op_if_the_metadata_is_in_the_graph_file(traced, tmp_path):
-    """That is where TensorFlow 2.4 and earlier kept it."""
-    model, original, _ = traced
-    old = read_model(shutil.copytree(original, tmp_path / "old"))
-    for node in SavedMetadata.FromString((old.path / "keras_metadata.pb").read_bytes()).nodes:
-        old.graphs[0].objects.nodes[node.node_id].user_object.metadata = node.metadata
-    (old.path / "keras_metadata.pb").unlink()
-    write_in_place(old)
-    replace(old.path, tmp_path / "fused", check=False)
-
-    assert_runs_the_op(tf_keras.models.load_model(tmp_path / "fused"), model)
-
-
-def link_in_place(original, folder):
-    linked = shutil.copytree(original, folder / "linked")
-    report = replace(original, folder / "fused.pb", check=False)
-    (linked / "saved_model.pb").unlink()
-    (linked / "saved_model.pb").symlink_to(folder / "fused.pb")
-    return linked, report
-
-
-def test_a_registered_class_runs_the_op_from_a_folder_and_is_warned_of_for_a_graph_file(tmp_path):
-    class Subclassed(tf_keras.Model):
-        def __init__(self, **options):
-            super().__init__(**options)
-            self.encoder = encoder(tf_keras, depth=1)
-
-        def call(self, inputs):
-            return self.encoder(inputs)
-
-    model = Subclassed()
-    model(INPUTS)
-    original, fused = export(model, tmp_path)
-
-    assert_runs_the_op(tf_keras.models.load_model(fused, {"Subclassed": Subclassed}), model)
-    assert "rebuild the original layers" in str(link_in_place(original, tmp_path)[1])
-
-
-@pytest.mark.parametrize("has_traces", [True, False])
-def test_load_model_refuses_a_graph_file_that_was_linked_in_place(has_traces, traced, tmp_path):
-    model, original, _ = traced
-    if not has_traces:
-        original, _ = export(model, tmp_path, save_traces=False)
-    linked, _ = link_in_place(original, tmp_path)
-
-    assert_runs_the_op(Loaded(linked), model)
-    with pytest.raises(ValueError, match="could not be initialized"):
-        tf_keras.models.load_model(linked)

@@ -66,6 +66,8 @@ def test_a_pinned_model_takes_that_shape_and_no_other(save, runner, tmp_path):
         ("google_frozen", (1, 64), r"exported with the shape \[-1, 16\]"),
         ("google_estimator", (1, 16), "no input with 2 or more axes"),
         ("google_frozen", (0, 16), "sizes of 1 or more"),
+        ("google_frozen", (10**30, 16), "more than 2,147,483,647 elements"),
+        ("google_frozen", (2**30, 16), "more than 2,147,483,647 elements"),
     ],
 )
 def test_a_shape_that_cannot_hold_is_refused(name, shape, message, tmp_path):

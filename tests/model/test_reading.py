@@ -29,7 +29,7 @@ def test_captures_have_their_values(lookup):
     signature = entry_points(graph)[0]
 
     np.testing.assert_equal(values(graph, signature), {"kernel": [[1, 2], [3, 4], [5, 6]], "bias": [0.5, -0.5]})
-    assert [10, 20] in [tf.make_ndarray(each).tolist() for each in signature.constants.values()]
+    assert [10, 20] in [tf.make_ndarray(tensor).tolist() for tensor in signature.constants.values()]
 
 
 def test_variables_are_found_by_name_in_a_later_checkpoint(lookup):

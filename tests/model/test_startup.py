@@ -20,13 +20,15 @@ CHECKOUT = Path(__file__).parents[2]
         ("python -m server --log model_modifier.log", "-m --log model_modifier.log", False),
         ("python accuracy.py", "{checkout}/examples/accuracy.py", True),
         ("python -m flask", "{packages}/flask/__main__.py", False),
+        ("model-modifier replace", "{packages}/bin/model-modifier replace", True),
+        ("python -m model_modifier_runtime.serve", "-m", False),
+        ("python examples/mine.py", "{packages}/examples/mine.py", False),
         ("python", "", False),
     ],
 )
 def test_a_command_is_told_from_other_programs(typed, arguments, is_own, tmp_path, monkeypatch):
-    (tmp_path / "model_modifier").symlink_to(CHECKOUT / "model_modifier")
     monkeypatch.setattr(sys, "orig_argv", typed.split())
-    monkeypatch.setattr(sys, "argv", [each.format(checkout=CHECKOUT, packages=tmp_path) for each in arguments.split()])
+    monkeypatch.setattr(sys, "argv", [word.format(checkout=CHECKOUT, packages=tmp_path) for word in arguments.split()])
     assert startup._is_own_command() == is_own
 
 

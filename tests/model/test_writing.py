@@ -8,9 +8,11 @@ import warnings
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
 from model_modifier.errors import RefusalError
-from model_modifier.model import keep_outputs, read_model, write_in_place, write_model
+from model_modifier.model import keep_outputs, pin_shape, read_model, write_in_place, write_model
+from model_modifier.model.warm_up import WARM_UP_FILE, read_records, write_records
 from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches
 from tests.fixtures.archives import unpack
 from tests.model.files import contents
@@ -111,6 +113,103 @@ def test_force_deletes_nothing_but_a_model(out, precious, edited, tmp_path):
     with pytest.raises(RefusalError, match="replaces only a model"):
         write_model(edited, tmp_path / out, force=True)
     assert (tmp_path / precious).read_text() == "years of work"
+
+
+@pytest.mark.parametrize(
+    "precious",
+    [
+        "assets/labels.txt",
+        "assets.extra/tf_serving_warmup_requests",
+        "variables/notes/run.log",
+        "variables/best.index",
+        "debug/trace.json",
+        "saved_model.pbtxt",
+        "tokenizer.json",
+        "assets/words.txt",
+    ],
+)
+def test_force_keeps_a_file_that_was_added_or_edited_at_any_depth(precious, edited, tmp_path):
+    write_model(edited, tmp_path / "out")
+    (tmp_path / "out" / precious).parent.mkdir(exist_ok=True)
+    (tmp_path / "out" / precious).write_text("[]")
+    before = contents(tmp_path)
+    with pytest.raises(RefusalError, match=precious):
+        write_model(edited, tmp_path / "out", force=True)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("target", ["nowhere", "."])
+def test_force_keeps_a_link_that_was_added(target, edited, tmp_path):
+    write_model(edited, tmp_path / "out")
+    (tmp_path / "out" / "assets" / "link").symlink_to(target)
+    with pytest.raises(RefusalError, match="also holds assets/link"):
+        write_model(edited, tmp_path / "out", force=True)
+
+
+def test_force_keeps_what_a_graph_file_would_not_take_along(edited, lookup, tmp_path):
+    write_model(edited, tmp_path / "out")
+    write_model(edited, lookup / "edited.pb")
+    with pytest.raises(RefusalError, match=r"also holds tokenizer\.json"):
+        write_model(read_model(lookup / "edited.pb"), tmp_path / "out", force=True)
+
+
+@pytest.mark.parametrize("name", ["a*b", "a?b", "a]b", "a{1,2}", "a%sb", "a@2", "a:b", "~a", "a#b"])
+def test_a_folder_with_an_odd_name_loads(name, edited, tmp_path):
+    write_model(edited, tmp_path / name)
+    assert outputs_of(tmp_path / name) == {"biased": [[[5.5, 5.5]]]}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("fused[v2]", "pattern"),
+        ("runs[1]/fused", "pattern"),
+        ("a\\b", "pattern"),
+        ("caf\udce9", "not UTF-8"),
+        ("gs://bucket/fused", "URL"),
+        ("s3://bucket/fused.pb", "URL"),
+        pytest.param("x" * 300, "shorter name", id="long"),
+    ],
+)
+def test_a_path_that_tensorflow_could_not_load_is_refused(name, message, edited, lookup, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RefusalError, match=message):
+        write_model(edited, name)
+    assert list(tmp_path.iterdir()) == [lookup]
+
+
+@pytest.mark.parametrize("link", ["vocab.txt", "assets/deep.txt"])
+def test_a_dangling_link_is_named(link, edited, lookup, tmp_path):
+    (lookup / link).symlink_to("gone")
+    with pytest.raises(RefusalError, match=f"{link} is a link to gone, which does not exist"):
+        write_model(edited, tmp_path / "out")
+    with pytest.raises(RefusalError, match="is a link to gone"):
+        read_model(lookup / link)
+
+
+def field(number, content):
+    """One length-delimited field of a protobuf message."""
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+def warm_up_request(words, *outputs):
+    inputs = field(2, field(1, b"words") + field(2, tf.make_tensor_proto(words).SerializeToString()))
+    request = field(1, field(1, b"name")) + inputs + b"".join(field(3, output) for output in outputs)
+    return field(6, field(1, request))
+
+
+def test_warm_up_requests_follow_the_signature(edited, lookup, tmp_path):
+    write_records(lookup / WARM_UP_FILE, [warm_up_request([["a", "b"], ["c", "c"]], b"plain", b"biased")])
+    pin_shape(edited, (1, 3))
+    for _ in range(2):
+        write_model(edited, tmp_path / "out", force=True)
+    assert read_records(tmp_path / "out" / WARM_UP_FILE) == [warm_up_request([["a", "b", "a"]], b"biased")]
+
+
+def test_warm_up_requests_that_fit_are_copied(edited, lookup, tmp_path):
+    write_records(lookup / WARM_UP_FILE, [warm_up_request([["a"]], b"biased")])
+    write_model(edited, tmp_path / "out")
+    assert (tmp_path / "out" / WARM_UP_FILE).read_bytes() == (lookup / WARM_UP_FILE).read_bytes()
 
 
 def test_a_link_that_leads_back_up_is_refused(edited, lookup, tmp_path):
