@@ -1,9 +1,10 @@
 # setup.py runs this for the op and the Python module. `make test-native` and its relatives run it for the C++ tests,
-# which need only Highway's headers from TensorFlow.
+# which need only Highway's headers from TensorFlow, and nlohmann's JSON.
 cmake_minimum_required(VERSION 3.24)
 project(model_modifier LANGUAGES CXX)
 
 set(TF_ROOT "" CACHE PATH "The folder of the tensorflow Python package")
+set(JSON_ROOT "" CACHE PATH "A folder with nlohmann/json.hpp, if it is not installed beside TensorFlow")
 option(MM_OP "Build the op library and the Python module" ON)
 option(MM_TESTS "Build the C++ tests" OFF)
 option(MM_WERROR "Treat warnings as errors" OFF)
@@ -16,7 +17,11 @@ if(NOT HIGHWAY_INCLUDE_DIR)
     "Set the environment variable HIGHWAY_INCLUDE_DIR to a folder with hwy/highway.h, version 1.3 or later.")
 endif()
 
-set(CMAKE_CXX_STANDARD 17)
+find_path(JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED NO_CMAKE_FIND_ROOT_PATH
+  HINTS ${JSON_ROOT} ${TF_ROOT}/../nlohmann_json/include)
+
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_definitions(NDEBUG)
 add_compile_options(-O3 -Wall -Wextra -fno-math-errno -fno-semantic-interposition $<$<BOOL:${MM_WERROR}>:-Werror>)
@@ -25,6 +30,7 @@ foreach(sanitizer ${MM_SANITIZE})
   add_link_options(-fsanitize=${sanitizer})
 endforeach()
 include_directories(csrc)
+include_directories(SYSTEM ${JSON_INCLUDE_DIR})
 find_package(Threads REQUIRED)
 
 # add_path(NAME FLAGS...) compiles the kernels for one instruction set. csrc/kernels/dispatch.cc picks among them.
@@ -58,9 +64,10 @@ else()
   add_path(neon_bf16 -march=armv8.2-a+dotprod+bf16 -DMM_INT8_DOT -DMM_BFLOAT16_DOT)
 endif()
 
-file(GLOB ENCODER_SOURCES CONFIGURE_DEPENDS csrc/kernels/*.cc csrc/encoder/*.cc)
+file(GLOB ENCODER_SOURCES CONFIGURE_DEPENDS csrc/kernels/*.cc csrc/description/*.cc csrc/encoder/*.cc)
 list(FILTER ENCODER_SOURCES EXCLUDE REGEX "/path\\.cc$")
 add_library(encoder STATIC ${ENCODER_SOURCES} ${PATH_OBJECTS})
+set_source_files_properties(csrc/description/description.cc csrc/description/field.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(encoder PUBLIC Threads::Threads)
 
 if(MM_OP)
@@ -80,7 +87,7 @@ if(MM_OP)
 
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS csrc/python/module.cc)
+  pybind11_add_module(_native NO_EXTRAS csrc/python/module.cc csrc/python/model_bindings.cc)
   target_compile_options(_native PRIVATE -O1)
   target_link_libraries(_native PRIVATE bert_op)
   set_target_properties(bert_op _native PROPERTIES

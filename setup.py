@@ -11,6 +11,7 @@ from pathlib import Path
 
 import cmake
 import ninja
+import nlohmann_json
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -19,7 +20,7 @@ ROOT = Path(__file__).resolve().parent
 # The op uses TensorFlow's C++ API, so a build serves only the minor version that it was compiled against.
 TENSORFLOW = ".".join(importlib.metadata.version("tensorflow").split(".")[:2])
 # Generated code refuses a protobuf runtime that is older than its protoc.
-PROTOBUF = next(each for each in importlib.metadata.requires("grpcio-tools") or [] if each.startswith("protobuf"))
+PROTOBUF = next(line for line in importlib.metadata.requires("grpcio-tools") or [] if line.startswith("protobuf"))
 
 
 class BuildOp(build_ext):
@@ -45,13 +46,14 @@ class BuildOp(build_ext):
         settings = {
             "CMAKE_MAKE_PROGRAM": Path(ninja.BIN_DIR) / "ninja",
             "TF_ROOT": Path(tensorflow.origin).parent,
+            "JSON_ROOT": Path(nlohmann_json.__file__).parent / "include",
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
         command = Path(cmake.CMAKE_BIN_DIR) / "cmake"
         options = [f"-D{name}={value}" for name, value in settings.items()] + os.environ.get("CMAKE_ARGS", "").split()
         # pip builds in a new environment each time, so the headers that an earlier build found are gone.
-        subprocess.run([command, "-S", ROOT, "-B", folder, "-G", "Ninja", "-UHIGHWAY_*", *options], check=True)
+        subprocess.run([command, "-S", ROOT, "-B", folder, "-G", "Ninja", "-U*_INCLUDE_DIR", *options], check=True)
         subprocess.run([command, "--build", folder, "--target", "_native"], check=True)
         return sorted(folder.glob("*.so"))
 

@@ -1,10 +1,12 @@
 """Loads the op library, and tells which kernels it runs. docs/op.md describes the ops."""
 
 import importlib
+import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from model_modifier.startup import import_tensorflow
 
@@ -33,8 +35,23 @@ def check_tensorflow_version(running: str) -> None:
 
 check_tensorflow_version(tf.__version__)
 _library = tf.load_op_library(op_library_path())
-bert_op = _library.bert_op
 compact_bert_weights = _library.compact_bert_weights
+
+
+def bert_op(input: Any, masks: Any, row_masks: Any, weights: Any, *attributes: Any, **named_attributes: Any) -> Any:
+    """A BertOp node of format 1, with its one output."""
+    hidden = tf.convert_to_tensor(input, tf.float32)
+    return _library.bert_op([hidden], masks, row_masks, weights, *attributes, **named_attributes)[0]
+
+
+def described_bert_op(inputs: Sequence[Any], weights: Sequence[Any], description: str, name: str | None = None) -> Any:
+    """A BertOp node of format 2, with its list of outputs."""
+    more = len(json.loads(description)["outputs"]) - 1
+    tensors = [tf.convert_to_tensor(value) for value in inputs]
+    first, others = _library.bert_op(
+        tensors, [], [], weights, format_version=2, description=description, num_more_outputs=more, name=name
+    )
+    return [first, *others]
 
 
 @tf.RegisterGradient("BertOp")

@@ -26,7 +26,7 @@ PATHS = {
     },
 }
 
-COPTS = ["-I" + package_name() + "/csrc", "-O3", "-fno-math-errno"]
+COPTS = ["-I" + package_name() + "/csrc", "-std=c++20", "-O3", "-fno-math-errno"]
 
 PATH_COPTS = COPTS + [
     "-ffp-contract=off",
@@ -51,7 +51,7 @@ PATH_COPTS = COPTS + [
 cc_library(
     name = "bert_op",
     srcs = glob(
-        ["csrc/%s/*.%s" % (folder, kind) for folder in ["kernels", "encoder", "tensorflow"] for kind in ["cc", "h"]],
+        ["csrc/%s/*.%s" % (folder, kind) for folder in ["kernels", "description", "encoder", "op"] for kind in ["cc", "h"]],
         exclude = ["csrc/kernels/path.cc", "csrc/kernels/*-inl.h"],
     ),
     copts = COPTS,
@@ -59,8 +59,9 @@ cc_library(
     visibility = ["//visibility:public"],
     deps = [
         "@com_google_absl//absl/cleanup",
-        "@com_google_absl//absl/hash",
+        "@com_google_absl//absl/status",
         "@com_google_absl//absl/strings",
+        "@nlohmann_json_lib",
         "@org_tensorflow//tensorflow/core:core_cpu",
         "@org_tensorflow//tensorflow/core:framework",
         "@org_tensorflow//tensorflow/core:lib",

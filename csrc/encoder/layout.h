@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "encoder/batch.h"
+#include "encoder/plan.h"
 
 namespace model_modifier {
 
@@ -15,22 +15,19 @@ struct Segment {
 struct Layout {
   std::vector<Segment> segments;
   // By row:
-  std::vector<int32_t> positions;
-  std::vector<size_t> tokens;  // the row's index in the batch's input and output
-  std::vector<float> dropped_offsets;
+  std::vector<int32_t> positions, plans;
+  std::vector<size_t> tokens;  // sequence · length + position
 
   size_t rows() const { return positions.size(); }
 
   // Adds one segment for each plan, with the positions in its member `which`.
-  void Append(const std::vector<SequencePlan>& plans, std::vector<int32_t> SequencePlan::* which, size_t length) {
-    for (size_t p = 0; p < plans.size(); ++p) {
-      const SequencePlan& plan = plans[p];
-      segments.push_back({p, rows(), (plan.*which).size()});
-      for (const int32_t position : plan.*which) {
-        positions.push_back(position);
-        tokens.push_back(plan.sequence * length + position);
-        dropped_offsets.push_back(plan.dropped_offsets.empty() ? 0 : plan.dropped_offsets[position]);
-      }
+  void Append(const std::vector<SequencePlan>& chunk, std::vector<int32_t> SequencePlan::* which, size_t length) {
+    for (size_t index = 0; index < chunk.size(); ++index) {
+      const std::vector<int32_t>& own = chunk[index].*which;
+      segments.push_back({.plan = index, .first = rows(), .count = own.size()});
+      positions.insert(positions.end(), own.begin(), own.end());
+      plans.resize(rows(), static_cast<int32_t>(index));
+      for (const int32_t position : own) tokens.push_back(chunk[index].sequence * length + position);
     }
   }
 };

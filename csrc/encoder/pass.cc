@@ -2,253 +2,234 @@
 
 #include <algorithm>
 #include <atomic>
-#include <optional>
-#include <unordered_map>
 #include <utility>
 
 #include "encoder/counters.h"
-#include "encoder/layout.h"
 #include "encoder/tiling.h"
-#include "encoder/workspace.h"
 
 namespace model_modifier {
-namespace {
 
-// Rows whose stride is an odd number of cache lines fall into different cache sets.
-constexpr size_t Stride(size_t width) { return Padded(width) + 16; }
+Pass::Pass(const Call& call, const Embeddings& embeddings, const std::vector<SequencePlan>& plans,
+           ChannelStatistics* statistics)
+    : call_(call),
+      kernels_(call.model.kernels()),
+      team_(call.team),
+      embeddings_(embeddings),
+      plans_(plans),
+      padded_hidden_(Padded(call.description.hidden)),
+      statistics_(statistics) {
+  // Keys come first, so that their projections need no other rows.
+  all_.Append(plans, &SequencePlan::keys, call.inputs.length);
+  key_rows_ = all_.rows();
+  all_.Append(plans, &SequencePlan::others, call.inputs.length);
+  read_.Append(plans, &SequencePlan::read, call.inputs.length);
+  if (statistics) seen_.assign(team_.size(), std::vector<ChannelStatistics>(call.description.channels()));
+  Allocate();
+  counters.rows_computed += all_.rows();
+}
 
-class Pass {
- public:
-  Pass(const Encoder& encoder, const Batch& batch, const std::vector<SequencePlan>& plans, Team& team, bool calibrating)
-      : layers_(encoder.layers),
-        a_(encoder.architecture),
-        kernels_(*encoder.kernels),
-        batch_(batch),
-        plans_(plans),
-        team_(team),
-        seen_(calibrating ? team.size() : 0) {
-    // Keys come first, so that their projections need no other rows.
-    all_.Append(plans, &SequencePlan::keys, batch.length);
-    key_rows_ = all_.rows();
-    all_.Append(plans, &SequencePlan::others, batch.length);
-    read_.Append(plans, &SequencePlan::read, batch.length);
-    for (auto& statistics : seen_) statistics.resize(layers_.size() * a_.FirstChannel(kPartCount));
-    Allocate();
-    counters.rows_computed += all_.rows();
+bool Pass::Run() {
+  if (rows() == 0) return true;
+  std::vector<size_t> dropped_tokens;
+  for (const SequencePlan& plan : plans_) {
+    for (const int32_t position : plan.dropped.positions)
+      dropped_tokens.push_back(plan.sequence * call_.inputs.length + position);
   }
+  const DroppedKeyProof proof(call_, embeddings_, dropped_tokens);
 
-  bool Run() {
-    const size_t inner = Padded(a_.inner());
-    ReadInput();
-    for (index_ = 0; index_ < layers_.size(); ++index_) {
-      EncodeResidual(kQkv);
-      Project(kQkv, key_rows_, inner, 2 * inner, qkv_);
-      if (index_ + 1 == layers_.size() && read_.rows() < all_.rows()) KeepReadRows();
-      Project(kQkv, rows(), 0, inner, qkv_);
-      if (!Attend()) return false;
-      EncodeContext();
-      Project(kAttentionOut, rows(), 0, Padded(a_.hidden), x_);
-      EncodeResidual(kUp);
-      Expand();
-      Project(kDown, rows(), 0, Padded(a_.hidden), x_);
-    }
-    WriteOutput();
-    return true;
+  embeddings_.Read(all_.tokens, x_);
+  for (index_ = 0; index_ < call_.description.layers.size(); ++index_) {
+    if (!SelfAttention(proof)) return false;
+    FeedForward();
   }
+  if (pending_norm_.weights) ForEachRow(team_, rows(), [&](size_t row, size_t) { ApplyPendingNorm(row); });
 
-  void AddStatisticsTo(ChannelStatistics* total) const {
-    for (const auto& statistics : seen_) {
-      for (size_t i = 0; i < statistics.size(); ++i) total[i].Merge(statistics[i]);
-    }
+  for (const auto& seen : seen_) {
+    for (size_t i = 0; i < seen.size(); ++i) statistics_[i].Merge(seen[i]);
   }
-
- private:
-  size_t rows() const { return queries_->rows(); }
-  const Layer& layer() const { return *layers_[index_]; }
-
-  void Allocate() {
-    const size_t rows = all_.rows();
-    size_t narrow = 0, wide = 0, keys = 0;
-    for (const auto& layer : layers_) {
-      narrow =
-          std::max({narrow, layer->dense(kQkv).OperandBytes(rows), layer->dense(kAttentionOut).OperandBytes(rows)});
-      wide = std::max(wide, layer->dense(kDown).OperandBytes(rows));
-    }
-    for (const SequencePlan& plan : plans_) keys = std::max(keys, plan.keys.size());
-    scratch_.stride = Padded(std::max({AttentionScratch(keys, a_.head_size), a_.hidden,
-                                       std::min(rows, Tiling::kMostRows + kOperandSlack) * Stride(kBlock)}));
-    x_.stride = Stride(a_.hidden);
-    context_.stride = Stride(std::max(a_.inner(), a_.hidden));
-    qkv_.stride = Stride(a_.PaddedColumns(kQkv));
-
-    const std::pair<Rows*, size_t> matrices[] = {
-        {&x_, rows}, {&qkv_, rows}, {&context_, rows}, {&scratch_, team_.size()}};
-    size_t floats = 0;
-    for (const auto& [matrix, count] : matrices) floats += matrix->stride * count;
-    workspace_.emplace(wide + narrow + sizeof(float) * floats);
-    wide_ = workspace_->data();
-    narrow_ = wide_ + wide;
-    float* next = reinterpret_cast<float*>(narrow_ + narrow);
-    for (const auto& [matrix, count] : matrices) matrix->data = std::exchange(next, next + matrix->stride * count);
-  }
-
-  template <class Body>
-  void ForEachRow(size_t rows, const Body& body) {
-    const size_t tasks = std::min(DivideUp(rows, 4), RoundUp(DivideUp(rows, 32), 2 * team_.share()));
-    team_.ForEach(tasks, [&](size_t task, size_t worker) {
-      for (size_t row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row) body(row, worker);
-    });
-  }
-
-  Operand InputOf(Part part) const { return layer().dense(part).OperandIn(part == kDown ? wide_ : narrow_, rows()); }
-
-  void Encode(Part part, const float* values, size_t first_channel, size_t count, size_t row, size_t worker) {
-    layer().dense(part).Encode(values, first_channel, count, InputOf(part), row);
-    if (seen_.empty()) return;
-    ChannelStatistics* channels = &seen_[worker][index_ * a_.FirstChannel(kPartCount) + a_.FirstChannel(part)];
-    for (size_t c = first_channel; c < std::min(first_channel + count, a_.Depth(part)); ++c) {
-      channels[c].Add(values[c - first_channel]);
-    }
-  }
-
-  void Normalize(const Layer& layer, size_t norm, const float* in, float* out) const {
-    const NormWeights& weights = layer.norm(norm);
-    kernels_.normalize({weights.scale.data(), weights.shift.data(), a_.hidden, a_.epsilons[norm]}, in, out);
-  }
-
-  void ReadInput() {
-    ForEachRow(rows(), [&](size_t row, size_t) {
-      float* end = std::copy_n(batch_.input + all_.tokens[row] * a_.hidden, a_.hidden, x_[row]);
-      std::fill(end, x_[row] + Padded(a_.hidden), 0.0f);
-    });
-  }
-
-  // Makes a row of x the input of `part`, through the norm that precedes it, if that is where norms stand.
-  void EncodeResidualRow(Part part, size_t row, size_t worker) {
-    if (a_.norm_first) Normalize(layer(), part == kUp, x_[row], scratch_[worker]);
-    Encode(part, a_.norm_first ? scratch_[worker] : x_[row], 0, Padded(a_.hidden), row, worker);
-  }
-
-  // A norm that follows the previous sublayer is applied here, while the row is in cache.
-  void EncodeResidual(Part part) {
-    ForEachRow(rows(), [&](size_t row, size_t worker) {
-      if (!a_.norm_first && part == kUp) Normalize(layer(), 0, x_[row], x_[row]);
-      if (!a_.norm_first && part == kQkv && index_ > 0) Normalize(*layers_[index_ - 1], 1, x_[row], x_[row]);
-      EncodeResidualRow(part, row, worker);
-    });
-  }
-
-  // Past its keys and values, the last layer needs only the rows that are read.
-  void KeepReadRows() {
-    std::unordered_map<size_t, size_t> row_of(read_.rows());
-    for (size_t row = 0; row < read_.rows(); ++row) row_of[read_.tokens[row]] = row;
-    ForEachRow(rows(), [&](size_t row, size_t) {
-      const auto kept = row_of.find(all_.tokens[row]);
-      if (kept != row_of.end()) std::copy_n(x_[row], Padded(a_.hidden), context_[kept->second]);
-    });
-    queries_ = &read_;
-    ForEachRow(rows(), [&](size_t row, size_t worker) {
-      std::copy_n(context_[row], Padded(a_.hidden), x_[row]);
-      EncodeResidualRow(kQkv, row, worker);
-    });
-  }
-
-  // Some columns of a product. The two that end a sublayer add to `out`, which is the residual.
-  void Project(Part part, size_t rows, size_t first_column, size_t columns, Rows out) {
-    const Dense& dense = layer().dense(part);
-    const Tiling tiling(rows, columns, dense.row_step(), team_.share(), /*whole_blocks=*/false);
-    team_.ForEach(tiling.count(), [&](size_t task, size_t) {
-      const Tiling::Task t = tiling[task];
-      const size_t column = first_column + t.first_column;
-      dense.Multiply(InputOf(part), t.first_row, t.rows, column, t.columns, out.From(t.first_row, column),
-                     part != kQkv);
-    });
-  }
-
-  // The first feed-forward product. Its result is activated and encoded while it is in cache, and never stored.
-  void Expand() {
-    const Dense& dense = layer().dense(kUp);
-    const Tiling tiling(rows(), dense.columns(), dense.row_step(), team_.share(), /*whole_blocks=*/true);
-    team_.ForEach(tiling.count(), [&](size_t task, size_t worker) {
-      const Tiling::Task t = tiling[task];
-      const Rows sums{scratch_[worker], Stride(kBlock)};
-      dense.Multiply(InputOf(kUp), t.first_row, t.rows, t.first_column, t.columns, sums, false);
-      for (size_t r = 0; r < t.rows; ++r) {
-        kernels_.activate(a_.activation, sums[r], t.columns);
-        Encode(kDown, sums[r], t.first_column, t.columns, t.first_row + r, worker);
-      }
-    });
-  }
-
-  // No row that the plan leaves out would enter this layer's key projection longer than this.
-  float LongestDroppedRow(const SequencePlan& plan) const {
-    if (a_.norm_first) return layer().norm(0).longest_output;
-    return index_ == 0 ? plan.longest_dropped_input : layers_[index_ - 1]->norm(1).longest_output;
-  }
-
-  bool Attend() {
-    // Each task copies its keys and values, so sequences are cut only as far as the threads need.
-    const size_t most = RoundUp(DivideUp(rows() * a_.heads, 6 * team_.share()), kQueryBlock);
-    std::vector<Segment> pieces;
-    for (const Segment& s : queries_->segments) {
-      for (size_t i = 0; i < s.count; i += most) pieces.push_back({s.plan, s.first + i, std::min(most, s.count - i)});
-    }
-    std::atomic<bool> exact = true;
-    team_.ForEach(pieces.size() * a_.heads, [&](size_t task, size_t worker) {
-      const Segment &queries = pieces[task / a_.heads], &keys = all_.segments[queries.plan];
-      const SequencePlan& plan = plans_[queries.plan];
-      const size_t head = task % a_.heads, column = head * a_.head_size, inner = Padded(a_.inner());
-      const bool verified =
-          kernels_.attend({qkv_.From(queries.first, column), qkv_.From(keys.first, inner + column),
-                           qkv_.From(keys.first, 2 * inner + column), context_.From(queries.first, column),
-                           queries.count, keys.count, a_.head_size, head, &queries_->positions[queries.first],
-                           &all_.positions[keys.first], a_.scale, plan.masks.data(), plan.masks.size(),
-                           plan.dropped_offsets.empty() ? nullptr : &queries_->dropped_offsets[queries.first],
-                           layer().LongestKey(head, LongestDroppedRow(plan)), scratch_[worker]});
-      if (!verified) exact = false;
-    });
-    return exact;
-  }
-
-  void EncodeContext() {
-    ForEachRow(rows(), [&](size_t row, size_t worker) {
-      std::fill(context_[row] + a_.inner(), context_[row] + Padded(a_.inner()), 0.0f);
-      Encode(kAttentionOut, context_[row], 0, Padded(a_.inner()), row, worker);
-    });
-  }
-
-  void WriteOutput() {
-    ForEachRow(rows(), [&](size_t row, size_t) {
-      if (!a_.norm_first) Normalize(*layers_.back(), 1, x_[row], x_[row]);
-      std::copy_n(x_[row], a_.hidden, batch_.output + queries_->tokens[row] * a_.hidden);
-    });
-  }
-
-  const std::vector<std::shared_ptr<const Layer>>& layers_;
-  const Architecture& a_;
-  const Kernels& kernels_;
-  const Batch& batch_;
-  const std::vector<SequencePlan>& plans_;
-  Team& team_;
-  std::vector<std::vector<ChannelStatistics>> seen_;  // by worker, while calibrating
-
-  Layout all_, read_;
-  const Layout* queries_ = &all_;  // the rows that x holds
-  size_t key_rows_, index_ = 0;
-
-  std::optional<Workspace> workspace_;
-  Rows x_{}, qkv_{}, context_{}, scratch_{};  // scratch_ has a row for each worker
-  std::byte *narrow_, *wide_;                 // encoded inputs: of kDown in wide_, of the other parts in narrow_
-};
-
-}  // namespace
-
-bool RunPass(const Encoder& encoder, const Batch& batch, const std::vector<SequencePlan>& plans, Team& team,
-             ChannelStatistics* statistics) {
-  Pass pass(encoder, batch, plans, team, statistics != nullptr);
-  if (!pass.Run()) return false;
-  if (statistics) pass.AddStatisticsTo(statistics);
   return true;
+}
+
+bool Pass::SelfAttention(const DroppedKeyProof& proof) {
+  const BoundNorm norm_before = NormOf(layer().attention_norms.before);
+  NormalizeAndEncode(kQkv, norm_before);
+  ProjectQueriesKeysAndValues(norm_before);
+  if (!Attend(proof)) return false;
+  ProjectContextOntoResidual();
+  pending_norm_ = NormOf(layer().attention_norms.after);
+  return true;
+}
+
+void Pass::FeedForward() {
+  NormalizeAndEncode(kUp, NormOf(layer().feed_forward_norms.before));
+  ProjectUpAndActivate();
+  Project(kDown, rows(), 0, padded_hidden_, x_, /*accumulate=*/true);
+  pending_norm_ = NormOf(layer().feed_forward_norms.after);
+}
+
+Pass::BoundNorm Pass::NormOf(std::optional<size_t> index) const {
+  if (!index) return {};
+  return {.weights = &weights().norm(*index), .epsilon = layer().norms[*index].epsilon};
+}
+
+void Pass::ApplyPendingNorm(size_t row) const {
+  if (pending_norm_.weights) pending_norm_.weights->Apply(kernels_, pending_norm_.epsilon, x_[row], x_[row]);
+}
+
+// Makes the residual stream, through `norm` if there is one, the input of `part`.
+void Pass::NormalizeAndEncode(Part part, BoundNorm norm) {
+  ForEachRow(team_, rows(), [&](size_t row, size_t worker) {
+    ApplyPendingNorm(row);
+    EncodeRow(part, norm, row, worker);
+  });
+}
+
+void Pass::EncodeRow(Part part, BoundNorm norm, size_t row, size_t worker) {
+  if (norm.weights) norm.weights->Apply(kernels_, norm.epsilon, x_[row], scratch_[worker]);
+  Encode(part, norm.weights ? scratch_[worker] : x_[row], 0, padded_hidden_, row, worker);
+}
+
+Operand Pass::InputOf(Part part) const {
+  return weights().dense(part).OperandIn(part == kDown ? wide_ : narrow_, rows());
+}
+
+void Pass::Encode(Part part, const float* values, size_t first_channel, size_t count, size_t row, size_t worker) {
+  weights().dense(part).Encode(values, first_channel, count, InputOf(part), row);
+  if (seen_.empty()) return;
+  ChannelStatistics* channels = &seen_[worker][layer().first_channel + layer().sizes.FirstChannel(part)];
+  for (size_t c = first_channel; c < std::min(first_channel + count, layer().sizes.Depth(part)); ++c) {
+    channels[c].Add(values[c - first_channel]);
+  }
+}
+
+void Pass::Project(Part part, size_t rows, size_t first_column, size_t columns, Rows out, bool accumulate) {
+  Multiply(team_, weights().dense(part), InputOf(part), rows, first_column, columns, out, accumulate);
+}
+
+void Pass::ProjectQueriesKeysAndValues(BoundNorm norm) {
+  const size_t inner = Padded(layer().sizes.inner());
+  const bool trims = index_ + 1 == call_.description.layers.size() && read_.tokens != all_.tokens;
+  if (!trims && key_rows_ == rows()) return Project(kQkv, rows(), 0, 3 * inner, qkv_, /*accumulate=*/false);
+  Project(kQkv, key_rows_, inner, 2 * inner, qkv_, /*accumulate=*/false);
+  if (trims) KeepReadRows(norm);
+  Project(kQkv, rows(), 0, inner, qkv_, /*accumulate=*/false);
+}
+
+// Past its keys and values, the last layer needs only the rows that are read. This also puts them in order.
+void Pass::KeepReadRows(BoundNorm norm) {
+  ForEachRow(team_, rows(), [&](size_t row, size_t) {
+    const auto kept = std::ranges::lower_bound(read_.tokens, all_.tokens[row]);
+    if (kept == read_.tokens.end() || *kept != all_.tokens[row]) return;
+    std::copy_n(x_[row], padded_hidden_, context_[kept - read_.tokens.begin()]);
+  });
+  queries_ = &read_;
+  // These rows have been counted.
+  auto seen = std::exchange(seen_, {});
+  ForEachRow(team_, rows(), [&](size_t row, size_t worker) {
+    std::copy_n(context_[row], padded_hidden_, x_[row]);
+    EncodeRow(kQkv, norm, row, worker);
+  });
+  seen_ = std::move(seen);
+}
+
+bool Pass::Attend(const DroppedKeyProof& proof) {
+  const size_t heads = layer().sizes.heads, head_size = layer().sizes.head_size, inner = Padded(layer().sizes.inner());
+  // Each task copies its keys and values, so sequences are cut only as far as the threads need.
+  const size_t most = RoundUp(DivideUp(rows() * heads, 6 * team_.share()), kQueryBlock);
+  std::vector<Segment> pieces;
+  for (const auto [plan, first, count] : queries_->segments) {
+    for (size_t i = 0; i < count; i += most) pieces.push_back({plan, first + i, std::min(most, count - i)});
+  }
+  std::atomic<bool> exact = true;
+  team_.ForEach(pieces.size() * heads, [&](size_t task, size_t worker) {
+    const Segment &queries = pieces[task / heads], &keys = all_.segments[queries.plan];
+    const SequencePlan& plan = plans_[queries.plan];
+    const std::vector<Mask>& masks = plan.masks.sets[layer().mask_set].masks;
+    const size_t head = task % heads, column = head * head_size;
+    const bool drops_keys = !plan.dropped.positions.empty();
+    float* reports = scratch_[worker] + AttentionScratch(keys.count, head_size);
+    const Attention attention{.queries = qkv_.From(queries.first, column),
+                              .keys = qkv_.From(keys.first, inner + column),
+                              .values = qkv_.From(keys.first, 2 * inner + column),
+                              .out = context_.From(queries.first, column),
+                              .query_count = queries.count,
+                              .key_count = keys.count,
+                              .head_size = head_size,
+                              .head = head,
+                              .query_positions = &queries_->positions[queries.first],
+                              .key_positions = &all_.positions[keys.first],
+                              .scale = layer().scale,
+                              .masks = masks.data(),
+                              .mask_count = masks.size(),
+                              .best_scores = drops_keys ? reports : nullptr,
+                              .query_norms = drops_keys ? reports + queries.count : nullptr,
+                              .scratch = scratch_[worker]};
+    kernels_.attend(attention);
+    if (drops_keys && !proof.Holds(index_, plan.dropped, attention)) exact = false;
+  });
+  return exact;
+}
+
+void Pass::ProjectContextOntoResidual() {
+  const size_t inner = layer().sizes.inner();
+  ForEachRow(team_, rows(), [&](size_t row, size_t worker) {
+    std::fill(context_[row] + inner, context_[row] + Padded(inner), 0.0f);
+    Encode(kAttentionOut, context_[row], 0, Padded(inner), row, worker);
+  });
+  if (!layer().row_factor) return Project(kAttentionOut, rows(), 0, padded_hidden_, x_, /*accumulate=*/true);
+  Project(kAttentionOut, rows(), 0, padded_hidden_, context_, /*accumulate=*/false);
+  ForEachRow(team_, rows(), [&](size_t row, size_t) {
+    const float factor = plans_[queries_->plans[row]].row_factors[*layer().row_factor][queries_->positions[row]];
+    std::transform(x_[row], x_[row] + call_.description.hidden, context_[row], x_[row],
+                   [=](float residual, float projected) { return residual + factor * projected; });
+  });
+}
+
+// The result is activated and encoded for the next product while it is in cache, and never stored.
+void Pass::ProjectUpAndActivate() {
+  const Dense& dense = weights().dense(kUp);
+  const Activation& activation = kernels_.activations[layer().activation];
+  const Tiling tiling(rows(), dense.columns(), dense.row_step(), team_.share(), /*whole_blocks=*/true);
+  team_.ForEach(tiling.count(), [&](size_t index, size_t worker) {
+    const Tiling::Task task = tiling[index];
+    const Rows sums{scratch_[worker], Stride(kBlock)};
+    dense.Multiply(InputOf(kUp), task.first_row, task.rows, task.first_column, task.columns, sums,
+                   /*accumulate=*/false);
+    for (size_t row = 0; row < task.rows; ++row) {
+      activation.apply(sums[row], task.columns);
+      Encode(kDown, sums[row], task.first_column, task.columns, task.first_row + row, worker);
+    }
+  });
+}
+
+void Pass::Allocate() {
+  const size_t rows = all_.rows();
+  size_t keys = 0, queries = 0, narrow = 0, wide = 0, inner = 0, attention_scratch = 0;
+  for (const SequencePlan& plan : plans_)
+    keys = std::max(keys, plan.keys.size()), queries = std::max(queries, plan.rows());
+  for (const auto& layer : call_.model.packed().layers) {
+    narrow = std::max({narrow, layer->dense(kQkv).OperandBytes(rows), layer->dense(kAttentionOut).OperandBytes(rows)});
+    wide = std::max(wide, layer->dense(kDown).OperandBytes(rows));
+  }
+  for (const LayerDescription& layer : call_.description.layers) {
+    inner = std::max(inner, Padded(layer.sizes.inner()));
+    attention_scratch = std::max(attention_scratch, AttentionScratch(keys, layer.sizes.head_size) + 2 * queries);
+  }
+  scratch_.stride = Padded(std::max(
+      {attention_scratch, padded_hidden_, std::min(rows, Tiling::kMostRows + kOperandSlack) * Stride(kBlock)}));
+  x_.stride = Stride(embeddings_.width());
+  context_.stride = Stride(std::max(inner, padded_hidden_));
+  qkv_.stride = Stride(3 * inner);
+
+  const std::pair<Rows*, size_t> matrices[] = {
+      {&x_, rows + 1}, {&qkv_, rows}, {&context_, rows}, {&scratch_, team_.size()}};
+  size_t floats = 0;
+  for (const auto& [matrix, count] : matrices) floats += matrix->stride * count;
+  workspace_.emplace(wide + narrow + sizeof(float) * floats);
+  wide_ = workspace_->data();
+  narrow_ = wide_ + wide;
+  float* next = reinterpret_cast<float*>(narrow_ + narrow);
+  for (const auto& [matrix, count] : matrices) matrix->data = std::exchange(next, next + matrix->stride * count);
 }
 
 }  // namespace model_modifier

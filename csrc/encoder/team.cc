@@ -70,6 +70,7 @@ struct Team::State {
   }
 
   void Help(size_t worker) {
+    const FlushDenormals flush;
     for (uint64_t seen = round; worker < workers; seen = round) {
       Work(worker);
       SpinUntil([&] { return round != seen; });

@@ -5,6 +5,8 @@
 #include <functional>
 #include <memory>
 
+#include "kernels/cpu.h"
+
 namespace model_modifier {
 
 // A forward pass is a hundred short parallel loops, so the helpers that it borrows from a pool stay, spinning, until
@@ -41,6 +43,7 @@ class Team {
 
   void Run(size_t count, Loop loop);
 
+  FlushDenormals flush_;
   Schedule schedule_;
   std::shared_ptr<State> state_;
 };

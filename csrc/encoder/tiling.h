@@ -1,11 +1,15 @@
-// How a product is divided into tasks.
+// How products and loops over rows are divided into tasks.
 #pragma once
 
 #include <algorithm>
 
-#include "kernels/kernels.h"
+#include "encoder/team.h"
+#include "kernels/dense.h"
 
 namespace model_modifier {
+
+// Rows whose stride is an odd number of cache lines fall into different cache sets.
+constexpr size_t Stride(size_t width) { return Padded(width) + 16; }
 
 class Tiling {
  public:
@@ -44,5 +48,27 @@ class Tiling {
 
   size_t rows_, columns_, row_step_, row_tasks_, width_ = kMostColumns;
 };
+
+// Calls body(row, worker) for each row below `rows`.
+template <class Body>
+void ForEachRow(Team& team, size_t rows, const Body& body) {
+  const size_t tasks = std::min(DivideUp(rows, 4), RoundUp(DivideUp(rows, 32), 2 * team.share()));
+  team.ForEach(tasks, [&](size_t task, size_t worker) {
+    for (size_t row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row) body(row, worker);
+  });
+}
+
+// Some columns of a product, written or added to the same columns of `out`.
+inline void Multiply(Team& team, const Dense& dense, const Operand& input, size_t rows, size_t first_column,
+                     size_t columns, Rows out, bool accumulate) {
+  if (rows == 0) return;
+  const Tiling tiling(rows, columns, dense.row_step(), team.share(), /*whole_blocks=*/false);
+  team.ForEach(tiling.count(), [&](size_t index, size_t) {
+    const Tiling::Task task = tiling[index];
+    const size_t column = first_column + task.first_column;
+    dense.Multiply(input, task.first_row, task.rows, column, task.columns, out.From(task.first_row, column),
+                   accumulate);
+  });
+}
 
 }  // namespace model_modifier

@@ -10,8 +10,6 @@ namespace {
 constexpr size_t kQueryVectors = 2, kQueries = kQueryVectors * kLanes;
 constexpr size_t kAttentionRows = kHas32Registers ? 12 : 6;
 static_assert(kQueryBlock % kQueries == 0);
-// A key whose score is this far below the best has a weight of under 1e-13.
-constexpr float kNegligibleScore = 30;
 
 // sums[r] += Σₖ left[r · kRowStride + k · kDepthStride] · right[k], where `right` is [depth, kQueries].
 template <size_t kRowStride, size_t kDepthStride, size_t R>
@@ -79,13 +77,13 @@ class QueryBlock {
         mixed_{transposed_[a_.head_size], kQueries},
         scores_{mixed_[RoundUp(a_.head_size, kQueries)], kQueries} {}
 
-  bool Attend() {
+  void Attend() {
     Score();
     ApplyMasks(/*after_softmax=*/false);
     Exponentiate();
     ApplyMasks(/*after_softmax=*/true);
     MixValues();
-    return !a_.dropped_offsets || DroppedKeysAreNegligible();
+    if (a_.best_scores) ReportQueries();
   }
 
  private:
@@ -195,9 +193,7 @@ class QueryBlock {
     }
   }
 
-  // By Cauchy-Schwarz, a dropped key's score is at most ‖scaled query‖·‖key‖ and its offset. A query with NaN in it
-  // gives NaN with any keys.
-  bool DroppedKeysAreNegligible() const {
+  void ReportQueries() const {
     alignas(64) float norms[kQueries];
     Floats squares[kQueryVectors] = {hn::Zero(df), hn::Zero(df)};
     for (const float* q = transposed_.data; q < transposed_[a_.head_size]; q += kQueries) {
@@ -208,10 +204,9 @@ class QueryBlock {
     }
     for (size_t v = 0; v < kQueryVectors; ++v) Store(hn::Sqrt(squares[v]), norms + v * kLanes);
     for (size_t i = 0; i < count_; ++i) {
-      const float most = a_.dropped_offsets[first_ + i] + norms[i] * a_.dropped_key_norm;
-      if (norms[i] == norms[i] && !(most < best_[i] - kNegligibleScore)) return false;
+      a_.best_scores[first_ + i] = best_[i];
+      a_.query_norms[first_ + i] = norms[i];
     }
-    return true;
   }
 
   const Attention& a_;
@@ -221,15 +216,13 @@ class QueryBlock {
   float best_[kQueries], inverse_sums_[kQueries];
 };
 
-bool Attend(const Attention& attention) {
+void Attend(const Attention& attention) {
   const size_t keys = attention.key_count, size = attention.head_size, floats = keys * RoundUp(size, kQueries);
   const Strips key_strips(attention.keys, keys, size, attention.scratch);
   const Strips value_strips(attention.values, keys, size, attention.scratch + floats);
-  bool exact = true;
   for (size_t first = 0; first < attention.query_count; first += kQueries) {
-    exact &= QueryBlock(attention, key_strips, value_strips, attention.scratch + 2 * floats, first).Attend();
+    QueryBlock(attention, key_strips, value_strips, attention.scratch + 2 * floats, first).Attend();
   }
-  return exact;
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ struct Widened : F {
       // Conditioning changes only signs and exponents, so narrowing again loses nothing.
       Block block;
       Stage(packed, depth, block);
-      F::Condition(block, depth);
+      F::Condition(block, depth, matrix.channels - channel);
       __builtin_memcpy(&packed, &block, Packed::Bytes(0));
       for (size_t k = 0; k < depth; ++k) {
         for (size_t c = 0; c < F::kColumns; ++c) {

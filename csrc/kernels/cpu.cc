@@ -1,12 +1,12 @@
 #include "kernels/cpu.h"
 
 #include <cstdint>
-#include <fstream>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#include <xmmintrin.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -69,13 +69,17 @@ bool RequestAmx() {
 #endif
 }
 
-size_t CpuQuota(const std::string& group) {
-  // Version 2 of control groups writes "max" for no limit, and version 1 writes -1.
-  int64_t quota = 0, period = 0;
-  std::ifstream(group + "/cpu.max") >> quota >> period;
-  std::ifstream(group + "/cpu/cpu.cfs_quota_us") >> quota;
-  std::ifstream(group + "/cpu/cpu.cfs_period_us") >> period;
-  return quota > 0 && period > 0 ? (quota + period - 1) / period : SIZE_MAX;
+#if defined(__x86_64__)
+FlushDenormals::FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | /*FTZ*/ 1 << 15 | /*DAZ*/ 1 << 6); }
+FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_); }
+#else
+FlushDenormals::FlushDenormals() {
+  uint64_t control;
+  asm volatile("mrs %0, fpcr" : "=r"(control));
+  saved_ = static_cast<unsigned>(control);
+  asm volatile("msr fpcr, %0" : : "r"(control | /*FZ*/ 1 << 24));
 }
+FlushDenormals::~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(uint64_t{saved_})); }
+#endif
 
 }  // namespace model_modifier

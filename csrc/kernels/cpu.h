@@ -1,9 +1,6 @@
 // Which instruction sets this CPU and its operating system let a program use.
 #pragma once
 
-#include <cstddef>
-#include <string>
-
 namespace model_modifier {
 
 struct Cpu {
@@ -17,7 +14,17 @@ const Cpu& ThisCpu();
 // Linux gives a process the AMX tile registers only on request.
 bool RequestAmx();
 
-// How many CPUs' worth of time a container's control group allows, rounded up; SIZE_MAX if it sets no limit.
-size_t CpuQuota(const std::string& group = "/sys/fs/cgroup");
+// Treats denormal numbers as zero on this thread, as TensorFlow's pools do: a result must not depend on which thread
+// computed it.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+
+ private:
+  unsigned saved_;
+};
 
 }  // namespace model_modifier

@@ -47,7 +47,12 @@ Dense::Dense(const Kernels& kernels, const StoredDense& stored, std::byte* memor
       packed_(memory) {
   centres_.resize(depth_);
   factors_.resize(depth_);
-  kernels_->pack({depth_, columns_, stored.values(), stored.scales()}, memory);
+  kernels_->pack({.depth = depth_,
+                  .columns = columns_,
+                  .channels = stored.channels,
+                  .values = stored.values(),
+                  .scales = stored.scales()},
+                 memory);
 }
 
 size_t Dense::OperandBytes(size_t rows) const {
@@ -66,8 +71,17 @@ void Dense::Encode(const float* values, size_t first_channel, size_t count, cons
 
 void Dense::Multiply(const Operand& input, size_t first_row, size_t rows, size_t first_column, size_t columns, Rows out,
                      bool accumulate) const {
-  kernels_->multiply(
-      {input, first_row, rows, packed_, depth_, columns_, first_column, columns, bias_.data(), out, accumulate});
+  kernels_->multiply({.input = input,
+                      .first_row = first_row,
+                      .rows = rows,
+                      .weights = packed_,
+                      .depth = depth_,
+                      .all_columns = columns_,
+                      .first_column = first_column,
+                      .columns = columns,
+                      .bias = bias_.data(),
+                      .out = out,
+                      .accumulate = accumulate});
 }
 
 }  // namespace model_modifier

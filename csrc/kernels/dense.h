@@ -18,8 +18,16 @@ namespace model_modifier {
 // Compact models hold these bytes, so a change here, or to the int8 limits and rotation, is a new format version.
 struct StoredDense {
   Precision precision;
-  size_t depth, columns;
+  size_t channels, depth, columns;  // `depth` is `channels`, padded
   std::byte* data;
+
+  static StoredDense Of(Precision precision, size_t channels, size_t columns, std::byte* data = nullptr) {
+    return {.precision = precision,
+            .channels = channels,
+            .depth = Padded(channels),
+            .columns = Padded(columns),
+            .data = data};
+  }
 
   size_t Int8Only(size_t count) const { return precision == Precision::kInt8 ? count : 0; }
   size_t ScaleCount() const { return Int8Only(DivideUp(depth, kBlock) * columns); }

@@ -29,7 +29,7 @@ const std::vector<Path>& AllPaths() {
       // From Sapphire Rapids on, which brought AVX-VNNI, Intel's bfloat16 dot product is slower than fp32.
       {"avx512_bf16", "avx512_bf16", avx512_bf16, cpu.avx512_bf16, !cpu.avx_vnni},
       {"avx512_zen", "avx512_bf16", avx512_zen, cpu.avx512_bf16, cpu.separate_adders},
-      {"amx", "amx", amx, cpu.amx && RequestAmx(), true},
+      {"amx", "amx", amx, cpu.amx, true, RequestAmx},
 #else
       {"neon", "baseline", baseline, true, true},
       {"neon_dot", "neon_dot", neon_dot, cpu.neon_dot, true},
@@ -43,11 +43,11 @@ const Path& ChoosePath(const std::vector<Path>& paths, std::string_view cap) {
   auto path = std::find_if(paths.rbegin(), paths.rend(), [&](const Path& p) { return cap.empty() || p.isa == cap; });
   if (path == paths.rend()) {
     std::string known;
-    for (const Path& p : paths) known += p.name == p.isa || &p == &paths.front() ? " " + std::string(p.isa) : "";
+    for (const Path& p : paths) known += p.name == p.isa || &p == &paths.front() ? std::string(" ").append(p.isa) : "";
     throw std::invalid_argument("MODEL_MODIFIER_MAX_ISA is '" + std::string(cap) + "'; set it to one of:" + known);
   }
   for (; &*path != &paths.front(); ++path) {
-    if (!path->runs || !path->suits) continue;
+    if (!path->suits || !path->Enable()) continue;
     if (Agree(path->kernels, paths.front().kernels)) break;
     std::cerr << "model_modifier: warning: the " << path->name
               << " kernels failed their self-test, so a slower path runs. Please report this, with your CPU's name.\n";
@@ -65,9 +65,15 @@ const Path& ChosenPath() {
   return path;
 }
 
-const char* NameOf(Precision precision) {
-  constexpr const char* kNames[] = {"fp32", "bfloat16", "int8"};
-  return kNames[static_cast<size_t>(precision)];
+std::vector<std::string_view> ActivationNames() {
+  std::vector<std::string_view> names;
+  for (size_t i = 0; i < baseline.activation_count; ++i) names.push_back(baseline.activations[i].name);
+  return names;
+}
+
+const std::vector<std::string_view>& PrecisionNames() {
+  static const auto& names = *new std::vector<std::string_view>{"fp32", "bfloat16", "int8"};
+  return names;
 }
 
 }  // namespace model_modifier

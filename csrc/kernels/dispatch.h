@@ -12,7 +12,11 @@ struct Path {
   std::string_view name;
   std::string_view isa;  // what MODEL_MODIFIER_MAX_ISA calls it
   const Kernels& kernels;
-  bool runs, suits;  // whether this CPU can run it, and is a kind that it is meant for
+  bool runs, suits;             // whether this CPU can run it, and is a kind that it is meant for
+  bool (*request)() = nullptr;  // asks the operating system for what the path needs, which may change the process
+
+  // Must return true before the kernels are called.
+  bool Enable() const { return runs && (!request || request()); }
 };
 
 // Every path in the build, from the baseline up.
@@ -25,6 +29,11 @@ const Path& ChoosePath(const std::vector<Path>& paths, std::string_view cap);
 // The choice for this process, capped by MODEL_MODIFIER_MAX_ISA.
 const Path& ChosenPath();
 
-const char* NameOf(Precision precision);
+// In the order of Kernels::activations.
+std::vector<std::string_view> ActivationNames();
+
+// In the order of Precision.
+const std::vector<std::string_view>& PrecisionNames();
+inline const char* NameOf(Precision precision) { return PrecisionNames()[static_cast<size_t>(precision)].data(); }
 
 }  // namespace model_modifier

@@ -1,4 +1,4 @@
-// The exponential, activations and layer norm.
+// The exponential, activations, layer norm and softmax.
 #pragma once
 
 #include "kernels/simd-inl.h"
@@ -42,11 +42,26 @@ HWY_INLINE Floats Gelu(Floats x) {
   return hn::NegMulAdd(size, Exp2(Polynomial(size, kMinimax)), Relu(x));
 }
 
-// x·σ(x·slope)
-HWY_INLINE Floats Swish(Floats x, Floats slope) {
-  const Floats exponent = hn::Clamp(hn::Mul(hn::Mul(x, slope), Splat(-kLog2E)), Splat(-100), Splat(100));
-  return hn::Div(x, hn::Add(Splat(1), Exp2(exponent)));
+// 1 + e^-x. NaN does not stay NaN.
+HWY_INLINE Floats InverseSigmoid(Floats x) {
+  return hn::Add(Splat(1), Exp2(hn::Clamp(hn::Mul(x, Splat(-kLog2E)), Splat(-100), Splat(100))));
 }
+
+HWY_INLINE Floats Sigmoid(Floats x) { return hn::IfThenElse(hn::IsNaN(x), x, hn::Div(Splat(1), InverseSigmoid(x))); }
+
+// 2σ(2x) - 1 cancels near 0, so there an odd polynomial takes over.
+HWY_INLINE Floats Tanh(Floats x) {
+  constexpr float kMinimax[] = {-0.333332819f, 0.133314422f, -0.0537397156f, 0.0206390888f, -0.00570498873f};
+  const Floats size = hn::Abs(x), square = hn::Mul(x, x);
+  const Floats small = hn::MulAdd(hn::Mul(Polynomial(square, kMinimax), square), x, x);
+  const Floats large = hn::Sub(Splat(1), hn::Div(Splat(2), InverseSigmoid(hn::Mul(size, Splat(-2)))));
+  return hn::IfThenElse(hn::Gt(size, Splat(0.625f)), hn::CopySign(large, x), small);
+}
+
+// x·σ(x·slope)
+HWY_INLINE Floats Swish(Floats x, Floats slope) { return hn::Div(x, InverseSigmoid(hn::Mul(x, slope))); }
+HWY_INLINE Floats Silu(Floats x) { return Swish(x, Splat(1)); }
+HWY_INLINE Floats GeluSigmoid(Floats x) { return Swish(x, Splat(1.702f)); }
 
 // x/2·(1 + tanh(u)) = x·σ(2u), where u = √(2/π)·(x + 0.044715·x³)
 HWY_INLINE Floats GeluTanh(Floats x) {
@@ -54,30 +69,24 @@ HWY_INLINE Floats GeluTanh(Floats x) {
   return Swish(x, hn::MulAdd(hn::Mul(x, x), Splat(kSlope * 0.044715f), Splat(kSlope)));
 }
 
-void Activate(Activation activation, float* values, size_t count) {
-  const auto apply = [&](auto function) {
-    // Four vectors at once, to overlap their long chains of dependent instructions.
-    for (size_t i = 0; i < count; i += 4 * kLanes) {
-      Floats results[4];
-      UNROLL
-      for (size_t v = 0; v < 4; ++v) results[v] = function(Load(values + i + v * kLanes));
-      UNROLL
-      for (size_t v = 0; v < 4; ++v) Store(results[v], values + i + v * kLanes);
-    }
-  };
-  switch (activation) {
-    case Activation::kGelu:
-      return apply([](Floats x) { return Gelu(x); });
-    case Activation::kGeluTanh:
-      return apply([](Floats x) { return GeluTanh(x); });
-    case Activation::kGeluSigmoid:
-      return apply([](Floats x) { return Swish(x, Splat(1.702f)); });
-    case Activation::kSilu:
-      return apply([](Floats x) { return Swish(x, Splat(1)); });
-    case Activation::kRelu:
-      return apply([](Floats x) { return Relu(x); });
+template <Floats (*kFunction)(Floats)>
+void Activate(float* values, size_t count) {
+  // Four vectors at once, to overlap their long chains of dependent instructions.
+  for (size_t i = 0; i < count; i += 4 * kLanes) {
+    Floats results[4];
+    UNROLL
+    for (size_t v = 0; v < 4; ++v) results[v] = kFunction(Load(values + i + v * kLanes));
+    UNROLL
+    for (size_t v = 0; v < 4; ++v) Store(results[v], values + i + v * kLanes);
   }
 }
+
+// Every activation, by the name that a description gives it.
+constexpr Activation kActivations[] = {
+    {"gelu", Activate<Gelu>},       {"gelu_tanh", Activate<GeluTanh>}, {"gelu_sigmoid", Activate<GeluSigmoid>},
+    {"silu", Activate<Silu>},       {"relu", Activate<Relu>},          {"tanh", Activate<Tanh>},
+    {"sigmoid", Activate<Sigmoid>},
+};
 
 // The sum of term(0), term(kLanes), … over a padded count.
 template <class Term>
@@ -108,6 +117,27 @@ void Normalize(const Norm& norm, const float* in, float* out) {
   const float *scale = norm.scale, *shift = norm.shift;
   for (size_t i = 0; i < padded; i += kLanes) {
     Store(hn::MulAdd(hn::Mul(hn::Sub(Load(in + i), mean), inverse), Load(scale + i), Load(shift + i)), out + i);
+  }
+}
+
+void Softmax(const float* in, size_t size, bool logarithm, float* out) {
+  const size_t padded = Padded(size);
+  const Floats lowest = Splat(-__builtin_inff());
+  const auto logits = [&](size_t i) {
+    if (HWY_LIKELY(i + kLanes <= size)) return Load(in + i);
+    return hn::IfThenElse(hn::FirstN(df, i < size ? size - i : 0), Load(in + i), lowest);
+  };
+  Floats best = lowest;
+  for (size_t i = 0; i < size; i += kLanes) best = hn::Max(best, logits(i));
+  best = hn::MaxOfLanes(df, best);
+  const float sum = Total(padded, [&](size_t i) {
+    const Floats shifted = hn::Sub(logits(i), best), exponential = ExpOfNegative(shifted);
+    Store(logarithm ? shifted : exponential, out + i);
+    return exponential;
+  });
+  const Floats divisor = Splat(logarithm ? __builtin_logf(sum) : sum);
+  for (size_t i = 0; i < size; i += kLanes) {
+    Store(logarithm ? hn::Sub(Load(out + i), divisor) : hn::Div(Load(out + i), divisor), out + i);
   }
 }
 

@@ -9,8 +9,6 @@ namespace model_modifier {
 enum class Precision : uint32_t { kFloat32, kBfloat16, kInt8 };
 inline constexpr size_t kPrecisionCount = 3;
 
-enum class Activation { kGelu, kGeluTanh, kGeluSigmoid, kSilu, kRelu };
-
 // Every width is padded with zeros to a multiple of this, so no kernel has a partial vector or panel to handle.
 inline constexpr size_t kPadding = 64;
 // Products take their input channels in blocks of this many. Scales are per block, for rows and for weights.
@@ -51,6 +49,7 @@ struct Rows {
 // Weights in the layout that all CPUs share. Both sizes are padded.
 struct Matrix {
   size_t depth, columns;
+  size_t channels;      // the depth before it was padded
   const void* values;   // [depth, columns] of float, bfloat16 or int8
   const float* scales;  // int8 only: [blocks, columns]
 };
@@ -95,7 +94,9 @@ struct Mask {
   MaskKind kind;
   float value;
   const float* data;
-  size_t head_stride, query_stride, key_stride;
+  size_t head_stride;
+  ptrdiff_t query_stride;  // negative for a mask that depends on key - query alone
+  size_t key_stride;
 };
 
 // One head's attention for some queries of one sequence. Positions index the masks.
@@ -106,10 +107,9 @@ struct Attention {
   float scale;
   const Mask* masks;
   size_t mask_count;
-  // For each query, the most that the masks add to the score of a key that was left out; null if none was.
-  const float* dropped_offsets;
-  float dropped_key_norm;  // no key that was left out is longer than this
-  float* scratch;          // AttentionScratch() floats
+  // Unless null, these receive each query's highest score after the masks, and its L2 norm after scaling.
+  float *best_scores, *query_norms;
+  float* scratch;  // AttentionScratch() floats
 };
 inline constexpr size_t kQueryBlock = 32;  // a multiple of what any path takes at once
 constexpr size_t AttentionScratch(size_t key_count, size_t head_size) {
@@ -122,12 +122,19 @@ struct Norm {
   float epsilon;
 };
 
+struct Activation {
+  const char* name;
+  void (*apply)(float* values, size_t padded_count);
+};
+
 struct Kernels {
   ProductKernels products[kPrecisionCount];
-  // Returns false if a key that was left out might have mattered, in which case the result is not to be used.
-  bool (*attend)(const Attention& attention);
+  void (*attend)(const Attention& attention);
+  // Both take padded rows, and may work in place. The softmax leaves anything in the padding.
   void (*normalize)(const Norm& norm, const float* in, float* out);
-  void (*activate)(Activation activation, float* values, size_t count);
+  void (*softmax)(const float* in, size_t size, bool logarithm, float* out);
+  const Activation* activations;  // the same ones, in the same order, on every path
+  size_t activation_count;
 
   const ProductKernels& operator[](Precision precision) const { return products[static_cast<size_t>(precision)]; }
 };

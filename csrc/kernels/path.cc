@@ -33,6 +33,11 @@ constexpr ProductKernels kInt8 = ProductsOf<Int8>(MM_INT8_DOT ? "dot products" :
 }  // namespace
 
 extern const Kernels MM_PATH;
-const Kernels MM_PATH = {{kFloat32, kBfloat16, kInt8}, Attend, Normalize, Activate};
+const Kernels MM_PATH = {.products = {kFloat32, kBfloat16, kInt8},
+                         .attend = Attend,
+                         .normalize = Normalize,
+                         .softmax = Softmax,
+                         .activations = kActivations,
+                         .activation_count = sizeof kActivations / sizeof *kActivations};
 
 }  // namespace model_modifier

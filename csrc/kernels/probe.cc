@@ -32,7 +32,7 @@ Array RandomArray(size_t size, unsigned seed) {
 
 Array RunDense(const Kernels& kernels, Precision precision, const Array& x, const Array& weights, const Array& bias) {
   const size_t columns = bias.size(), depth = weights.size() / columns, rows = x.size() / depth;
-  StoredDense stored{precision, Padded(depth), Padded(columns), nullptr};
+  StoredDense stored = StoredDense::Of(precision, depth, columns);
   const Memory stored_bytes(stored.Bytes()), packed(Dense::PackedBytes(kernels, stored));
   stored.data = stored_bytes.data();
   StoreDense(Reshaped(weights, columns, stored.depth, stored.columns).data(),
@@ -55,8 +55,22 @@ Array RunAttention(const Kernels& kernels, const Array& queries, const Array& ke
   std::vector<int32_t> positions(std::max(query_count, key_count));
   std::iota(positions.begin(), positions.end(), 0);
   const auto rows = [&](Array& array) { return Rows{array.data(), head_size}; };
-  kernels.attend({rows(q), rows(k), rows(v), rows(out), query_count, key_count, head_size, 0, positions.data(),
-                  positions.data(), scale, masks.data(), masks.size(), nullptr, 0, scratch.data()});
+  kernels.attend({.queries = rows(q),
+                  .keys = rows(k),
+                  .values = rows(v),
+                  .out = rows(out),
+                  .query_count = query_count,
+                  .key_count = key_count,
+                  .head_size = head_size,
+                  .head = 0,
+                  .query_positions = positions.data(),
+                  .key_positions = positions.data(),
+                  .scale = scale,
+                  .masks = masks.data(),
+                  .mask_count = masks.size(),
+                  .best_scores = nullptr,
+                  .query_norms = nullptr,
+                  .scratch = scratch.data()});
   return out;
 }
 
@@ -68,10 +82,18 @@ Array RunNorm(const Kernels& kernels, Array x, Array scale, Array shift, float e
   return x;
 }
 
-Array RunActivation(const Kernels& kernels, Activation activation, Array x) {
+Array RunActivation(const Kernels& kernels, size_t activation, Array x) {
   const size_t size = x.size();
   x.resize(Padded(size));
-  kernels.activate(activation, x.data(), x.size());
+  kernels.activations[activation].apply(x.data(), x.size());
+  x.resize(size);
+  return x;
+}
+
+Array RunSoftmax(const Kernels& kernels, Array x, bool logarithm) {
+  const size_t size = x.size();
+  x.resize(Padded(size));
+  kernels.softmax(x.data(), size, logarithm, x.data());
   x.resize(size);
   return x;
 }
@@ -92,9 +114,10 @@ bool Agree(const Kernels& kernels, const Kernels& trusted) {
   for (size_t p = 0; p < kPrecisionCount; ++p) {
     all &= agree(kDenseTolerances[p], [&](auto& k) { return RunDense(k, Precision(p), x, weights, bias); });
   }
-  for (int a = 0; a <= static_cast<int>(Activation::kRelu); ++a) {
-    all &= agree(1e-5f, [&](auto& k) { return RunActivation(k, Activation(a), heads); });
+  for (size_t a = 0; a < kernels.activation_count; ++a) {
+    all &= agree(1e-5f, [&](auto& k) { return RunActivation(k, a, heads); });
   }
+  all &= agree(1e-5f, [&](auto& k) { return RunSoftmax(k, bias, /*logarithm=*/true); });
   const std::vector<Mask> masks = {{MaskKind::kAdd, 2, x.data(), 0, kRows, 1}, {MaskKind::kGate, 1, x.data(), 0, 0, 1}};
   return all && agree(1e-5f, [&](auto& k) { return RunNorm(k, bias, bias, bias, 1e-5f); }) &&
          agree(1e-5f, [&](auto& k) { return RunAttention(k, heads, heads, heads, kHeadSize, 0.3f, masks); });

@@ -21,7 +21,9 @@ Array RunAttention(const Kernels& kernels, const Array& queries, const Array& ke
 
 Array RunNorm(const Kernels& kernels, Array x, Array scale, Array shift, float epsilon);
 
-Array RunActivation(const Kernels& kernels, Activation activation, Array x);
+Array RunActivation(const Kernels& kernels, size_t activation, Array x);
+
+Array RunSoftmax(const Kernels& kernels, Array x, bool logarithm);
 
 // Whether two paths give the same results, up to rounding, on a small problem for each kernel.
 bool Agree(const Kernels& kernels, const Kernels& trusted);

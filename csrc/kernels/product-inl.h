@@ -8,6 +8,7 @@
 //   kScaled           whether blocks carry a scale and an offset
 //   PackBlock, Encode write a WeightBlock and a RowBlock
 //   Step              sums += rows · weights
+//   Fallback          optional: the format that multiplies the blocks for which NeedsFallback holds
 #pragma once
 
 #include "kernels/simd-inl.h"
@@ -173,6 +174,12 @@ HWY_NOINLINE void MultiplyBlock(const typename F::Row* rows, size_t count, const
   }
 }
 
+// How far each step of Tile must prefetch to cover one packed block of F.
+template <class F, class Tile>
+constexpr size_t PrefetchStride(size_t rows, size_t depth) {
+  return DivideUp(F::Packed::Bytes(depth), DivideUp(rows, Tile::kRows) * (depth / Tile::kStep));
+}
+
 template <class F>
 void Multiply(const Product& p) {
   alignas(64) typename F::Block staged;
@@ -186,16 +193,24 @@ void Multiply(const Product& p) {
   };
   for (size_t channel = 0; channel < p.depth; channel += kBlock) {
     const auto* rows = As<typename F::Row>(p.input.At(channel / kBlock, p.first_row));
-    const size_t depth = BlockSize(p.depth, channel), steps = DivideUp(p.rows, F::kRows) * (depth / F::kStep);
-    const size_t stride = DivideUp(F::Packed::Bytes(depth), steps);
+    const size_t depth = BlockSize(p.depth, channel), stride = PrefetchStride<F, F>(p.rows, depth);
     for (size_t column = 0; column < p.columns; column += F::kColumns) {
       // After the last block comes, most likely, the same thread's product with the columns to the right.
       const std::byte* next = column + F::kColumns < p.columns ? weights(channel, column + F::kColumns)
                               : channel + kBlock < p.depth     ? weights(channel + kBlock, 0)
                                                                : weights(0, p.columns);
       const Rows out = p.out.From(0, column), bias{const_cast<float*>(p.bias) + p.first_column + column, 0};
-      MultiplyBlock<F>(rows, p.rows, F::Stage(*As<typename F::Packed>(weights(channel, column)), depth, staged), depth,
-                       {out, p.accumulate || channel > 0 ? out : bias}, {reinterpret_cast<uintptr_t>(next), stride});
+      const auto& block = F::Stage(*As<typename F::Packed>(weights(channel, column)), depth, staged);
+      const Target target{out, p.accumulate || channel > 0 ? out : bias};
+      if constexpr (requires { typename F::Fallback; }) {
+        if (HWY_UNLIKELY(F::NeedsFallback(block))) {
+          MultiplyBlock<typename F::Fallback>(
+              rows, p.rows, block, depth, target,
+              {reinterpret_cast<uintptr_t>(next), PrefetchStride<F, typename F::Fallback>(p.rows, depth)});
+          continue;
+        }
+      }
+      MultiplyBlock<F>(rows, p.rows, block, depth, target, {reinterpret_cast<uintptr_t>(next), stride});
     }
   }
 }

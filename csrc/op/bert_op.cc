@@ -1,14 +1,14 @@
-// BertOp and CompactBertWeights: they check their inputs and hand them to encoder/. docs/op.md is their contract.
+// BertOp and CompactBertWeights: they hand their tensors to encoder/. docs/op.md is their contract.
 #include <cstring>
 #include <optional>
 
-#include "absl/strings/str_join.h"
-#include "kernels/cpu.h"
+#include "encoder/cpu_quota.h"
 #include "op/calibration_file.h"
-#include "op/weights.h"
+#include "op/model_cache.h"
+#include "op/node.h"
+#include "op/status.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
-#include "tensorflow/core/platform/denormal.h"
 #include "tensorflow/core/platform/threadpool.h"
 
 namespace model_modifier {
@@ -17,24 +17,68 @@ namespace {
 using tensorflow::OpKernelConstruction;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
+using tensorflow::shape_inference::DimensionHandle;
 using tensorflow::shape_inference::InferenceContext;
 using tensorflow::shape_inference::ShapeHandle;
 
-// The op's lists of inputs end with `weights`.
-#define WEIGHTS_AND_SETTINGS                                \
+template <class Body>
+absl::Status StatusOf(const Body& body) {
+  try {
+    body();
+    return absl::OkStatus();
+  } catch (const StatusError& error) {
+    return error.status;
+  } catch (const std::invalid_argument& error) {
+    return absl::InvalidArgumentError(absl::StrCat("BertOp: ", error.what()));
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("BertOp: out of memory");
+  } catch (const std::exception& error) {
+    return absl::InternalError(absl::StrCat("BertOp: ", error.what()));
+  }
+}
+
+void CheckCounts(const Description& description, size_t inputs, size_t outputs) {
+  description.CheckInputCount(inputs);
+  Require(outputs == description.outputs.size(), "the node has ", outputs, " outputs, but its description has ",
+          description.outputs.size());
+}
+
+void InferShapes(InferenceContext* c) {
+  const Description description =
+      ParseDescription(DescriptionOfAttributes([&](const char* name) { return c->GetAttr(name); }));
+  CheckCounts(description, c->num_inputs() - c->GetAttr("weight_types")->list().type_size(), c->num_outputs());
+  const Formula& sizing = description.sizing_input;
+  ShapeHandle input = c->input(sizing.input);
+  if (description.lookups.empty()) {
+    Check(c->Merge(input, c->MakeShape({c->UnknownDim(), c->UnknownDim(), int64_t(description.hidden)}), &input));
+  }
+  const auto size_along = [&](Axis axis) {
+    if (!c->RankKnown(input)) return c->UnknownDim();
+    const int64_t from_end = sizing.axes.end() - std::ranges::find(sizing.axes, axis);
+    return from_end <= c->Rank(input) ? c->Dim(input, -from_end) : c->MakeDim(1);
+  };
+  const DimensionHandle batch = size_along(kBatch), length = size_along(kToken);
+  for (int i = 0; i < c->num_outputs(); ++i) {
+    const auto [width, pooled] = description.ShapeOf(description.outputs[i]);
+    c->set_output(i, pooled ? c->MakeShape({batch, int64_t(width)}) : c->MakeShape({batch, length, int64_t(width)}));
+  }
+}
+
+// All attributes after the version are of format 1, which op/node.cc reads. The lists of inputs end with `weights`.
+#define WEIGHTS_AND_FORMAT_1                                \
   Input("weights: weight_types")                            \
       .Attr("weight_types: list({float, uint8, resource})") \
       .Attr("format_version: int")                          \
-      .Attr("num_layers: int >= 1")                         \
-      .Attr("hidden_size: int")                             \
-      .Attr("num_heads: int")                               \
-      .Attr("head_size: int")                               \
-      .Attr("intermediate_size: int")                       \
-      .Attr("activation: string")                           \
-      .Attr("scale: float")                                 \
-      .Attr("attention_epsilon: float")                     \
-      .Attr("output_epsilon: float")                        \
-      .Attr("weight_shapes: list(shape)")                   \
+      .Attr("num_layers: int >= 1 = 1")                     \
+      .Attr("hidden_size: int = 0")                         \
+      .Attr("num_heads: int = 0")                           \
+      .Attr("head_size: int = 0")                           \
+      .Attr("intermediate_size: int = 0")                   \
+      .Attr("activation: string = ''")                      \
+      .Attr("scale: float = 0")                             \
+      .Attr("attention_epsilon: float = 0")                 \
+      .Attr("output_epsilon: float = 0")                    \
+      .Attr("weight_shapes: list(shape) = []")              \
       .Attr("weight_views: list(int) = []")                 \
       .Attr("norm_first: bool = false")                     \
       .Attr("mask_kinds: list(string) = []")                \
@@ -53,188 +97,126 @@ using tensorflow::shape_inference::ShapeHandle;
       .Attr("compact_layers: list(int) = []")
 
 REGISTER_OP("BertOp")
-    .Input("input: float")
+    .Input("input: input_types")
     .Input("masks: num_masks * float")
     .Input("row_masks: num_row_masks * float")
-    .WEIGHTS_AND_SETTINGS.Attr("num_masks: int >= 0 = 0")
+    .WEIGHTS_AND_FORMAT_1.Attr("num_masks: int >= 0 = 0")
     .Attr("num_row_masks: int >= 0 = 0")
+    .Attr("input_types: list({float, int32, int64, bool}) = [DT_FLOAT]")
+    .Attr("description: string = ''")
+    // Not one list: Python's reader of functions takes a count that was left at its default for 0.
+    .Attr("num_more_outputs: int >= 0 = 0")
     .Output("output: float")
-    .SetShapeFn([](InferenceContext* c) {
-      int64_t hidden;
-      ShapeHandle shape;
-      TF_RETURN_IF_ERROR(c->GetAttr("hidden_size", &hidden));
-      if (hidden < 1) return absl::InvalidArgumentError("hidden_size must be positive");
-      TF_RETURN_IF_ERROR(c->Merge(c->input(0), c->MakeShape({c->UnknownDim(), c->UnknownDim(), hidden}), &shape));
-      c->set_output(0, shape);
-      return absl::OkStatus();
-    });
+    .Output("more_outputs: num_more_outputs * float")
+    .SetShapeFn([](InferenceContext* c) { return StatusOf([&] { InferShapes(c); }); });
 
 REGISTER_OP("CompactBertWeights")
-    .WEIGHTS_AND_SETTINGS.Output("layers: num_layers * uint8")
+    .WEIGHTS_AND_FORMAT_1.Output("layers: num_layers * uint8")
     .SetShapeFn([](InferenceContext* c) {
       for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Vector(c->UnknownDim()));
       return absl::OkStatus();
     });
 
-template <class Body>
-absl::Status StatusOf(const Body& body) {
-  try {
-    body();
-    return absl::OkStatus();
-  } catch (const StatusError& error) {
-    return error.status;
-  } catch (const std::invalid_argument& error) {
-    return absl::InvalidArgumentError(absl::StrCat("BertOp: ", error.what()));
-  } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("BertOp: out of memory");
-  } catch (const std::exception& error) {
-    return absl::InternalError(absl::StrCat("BertOp: ", error.what()));
-  }
+std::string DescriptionOf(const tensorflow::NodeDef& node) {
+  return DescriptionOfAttributes([&](const char* name) { return tensorflow::AttrSlice(node).Find(name); });
 }
 
-// The strides of `tensor` when it is broadcast to `shape`.
-template <size_t kRank>
-std::array<size_t, kRank> Broadcast(const char* what, const Tensor& tensor, const int64_t (&shape)[kRank]) {
-  std::array<size_t, kRank> strides{};
-  bool fits = tensor.dims() <= static_cast<int>(kRank);
-  size_t stride = 1;
-  for (int from_end = 1; fits && from_end <= tensor.dims(); ++from_end) {
-    const int64_t size = tensor.dim_size(tensor.dims() - from_end);
-    fits = size == 1 || size == shape[kRank - from_end];
-    strides[kRank - from_end] = size == 1 ? 0 : stride;
-    stride *= size;
-  }
-  if (fits) return strides;
-  throw std::invalid_argument(absl::StrCat(what, " of shape ", tensor.shape().DebugString(),
-                                           " cannot be broadcast to [", absl::StrJoin(shape, ","), "]"));
-}
-
-// What both ops share: their settings, their threads, and the turning of exceptions into statuses.
-class EncoderKernel : public tensorflow::OpKernel {
+// What both ops share: their threads, and the turning of exceptions into statuses.
+class TeamKernel : public tensorflow::OpKernel {
  public:
-  explicit EncoderKernel(OpKernelConstruction* context) : OpKernel(context) {
-    OP_REQUIRES_OK(context, StatusOf([&] { settings_.emplace(def()); }));
-  }
+  using OpKernel::OpKernel;
 
   void Compute(OpKernelContext* context) final {
-    // TensorFlow's pools flush denormals, and a result must not depend on which thread computed it.
-    const tensorflow::port::ScopedFlushDenormal flush;
     const auto& pool = *context->device()->tensorflow_cpu_worker_threads();
     // In a container the pool has a thread for each CPU of the host, and their spinning would use up the quota.
     static const size_t quota = CpuQuota();
     const size_t threads = std::min<size_t>(pool.num_threads, quota);
     OP_REQUIRES_OK(context, StatusOf([&] {
                      Team team(threads, [&](auto task) { pool.workers->Schedule(std::move(task)); });
-                     Run(context, *settings_, team);
+                     Run(context, team);
                    }));
   }
 
  private:
-  virtual void Run(OpKernelContext* context, const Settings& settings, Team& team) = 0;
-
-  std::optional<Settings> settings_;
+  virtual void Run(OpKernelContext* context, Team& team) = 0;
 };
 
-class BertOp : public EncoderKernel {
+class BertOp : public TeamKernel {
  public:
-  using EncoderKernel::EncoderKernel;
+  explicit BertOp(OpKernelConstruction* context) : TeamKernel(context) {
+    OP_REQUIRES_OK(context, StatusOf([&] {
+                     description_ = std::make_shared<const Description>(ParseDescription(DescriptionOf(def())));
+                     CheckCounts(*description_, num_inputs(), num_outputs());
+                     cache_.emplace(description_);
+                   }));
+  }
 
  private:
-  // The kernels index a head's part of a mask with 32 bits.
-  static constexpr int64_t kLongestSequence = 32768;
+  void Run(OpKernelContext* context, Team& team) override {
+    Weights weights(context, *description_);
+    std::vector<TensorView> inputs;
+    for (size_t i = 0; i < num_inputs() - weights.views.size(); ++i) inputs.push_back(ViewOf(context->input(i)));
+    const std::shared_ptr<const Model> model = cache_->Get(context, weights, team);
+    const Model::Allocate allocate = [&](size_t index, const Shape& shape) {
+      tensorflow::TensorShape sizes;
+      for (size_t axis = 0; axis < shape.rank; ++axis) Check(sizes.AddDimWithStatus(shape.sizes[axis]));
+      Tensor* output;
+      Check(context->allocate_output(index, sizes, &output));
+      return static_cast<float*>(output->data());
+    };
+    const Calibration& calibration = description_->calibration;
+    if (calibration.record_into.empty()) return model->Run(inputs, weights.views, allocate, team);
 
-  void Run(OpKernelContext* context, const Settings& settings, Team& team) override {
-    Batch batch = BatchOf(context, settings);
-    const std::shared_ptr<const Encoder> encoder = cache_.Get(context, settings, team);
-    Tensor* output;
-    Check(context->allocate_output(0, context->input(0).shape(), &output));
-    batch.output = static_cast<float*>(output->data());
-    if (!settings.calibrate) return encoder->Run(batch, team);
-    std::vector<ChannelStatistics> statistics(settings.precisions.size() * settings.channels());
-    encoder->Run(batch, team, statistics.data());
-    RecordCalibration(settings.quant_factors_path, settings.calibration_key, std::move(statistics));
+    std::vector<ChannelStatistics> statistics(description_->channels());
+    model->Run(inputs, weights.views, allocate, team, statistics.data());
+    const std::string& key = calibration.key.empty() ? model->fingerprint() : calibration.key;
+    if (!RecordCalibration(calibration.record_into, key, std::move(statistics)) && !has_warned_.exchange(true)) {
+      LOG(WARNING)
+          << "BertOp: this model records calibration into " << calibration.record_into
+          << ", whose folder does not exist. It runs in fp32 and records nothing. End that with configure_bert_op -C.";
+    }
   }
 
-  static Batch BatchOf(OpKernelContext* context, const Settings& settings) {
-    const Tensor& input = context->input(0);
-    const int64_t hidden = settings.architecture.hidden, heads = settings.architecture.heads;
-    if (input.dims() != 3 || input.dim_size(2) != hidden) {
-      Require(false, "the input has shape ", input.shape().DebugString(), ", but must be [batch,length,", hidden, "]");
-    }
-    const int64_t sequences = input.dim_size(0), length = input.dim_size(1);
-    Require(length <= kLongestSequence, "the input has length ", length, ", past the limit of ", kLongestSequence);
-    Require(settings.max_seq_len == 0 || length <= settings.max_seq_len, "the input has length ", length,
-            ", but max_seq_len is ", settings.max_seq_len, "; truncate it, or raise that with configure_bert_op");
-    const auto floats = [](const Tensor& tensor) { return static_cast<const float*>(tensor.data()); };
-    Batch batch{floats(input),
-                nullptr,
-                static_cast<size_t>(sequences),
-                static_cast<size_t>(length),
-                {},
-                {},
-                settings.first_row_only,
-                settings.skip_padding};
-
-    tensorflow::OpInputList masks, row_masks;
-    Check(context->input_list("masks", &masks));
-    Check(context->input_list("row_masks", &row_masks));
-    Require(masks.size() == static_cast<int>(settings.mask_kinds.size()), "each mask needs an entry in mask_kinds");
-    for (int i = 0; i < masks.size(); ++i) {
-      const auto s = Broadcast("a mask", masks[i], {sequences, heads, length, length});
-      batch.masks.push_back(
-          {{settings.mask_kinds[i], settings.mask_values[i], floats(masks[i]), s[1], s[2], s[3]}, s[0]});
-    }
-    for (const Tensor& mask : row_masks) {
-      // A graph may broadcast one sequence, or one position, against several masks. Then all of it counts as read.
-      const auto wider = [&](int64_t size, int from_end) {
-        return size == 1 && mask.dims() >= from_end && mask.dim_size(mask.dims() - from_end) != 1;
-      };
-      static constexpr float kRead = 1;
-      if (wider(sequences, 2) || wider(length, 1)) {
-        batch.row_masks.push_back({&kRead, 0, 0});
-        continue;
-      }
-      const auto s = Broadcast("a row mask", mask, {sequences, length});
-      batch.row_masks.push_back({floats(mask), s[0], s[1]});
-    }
-    return batch;
-  }
-
-  EncoderCache cache_;
+  std::shared_ptr<const Description> description_;
+  std::optional<ModelCache> cache_;
+  std::atomic<bool> has_warned_ = false;
 };
 
-class CompactBertWeights : public EncoderKernel {
+class CompactBertWeights : public TeamKernel {
  public:
-  using EncoderKernel::EncoderKernel;
+  using TeamKernel::TeamKernel;
 
  private:
-  void Run(OpKernelContext* context, const Settings& settings, Team& team) override {
-    Require(!settings.compact(), "these weights are compact already");
-    const std::vector<Tensor> weights = ReadHostWeights(context, settings);
-    std::vector<Tensor*> outputs(settings.precisions.size());
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      const int64_t bytes = StoredLayer::Bytes(settings.architecture, settings.precisions[i]);
-      Check(context->allocate_output(i, {bytes}, &outputs[i]));
+  void Run(OpKernelContext* context, Team& team) override {
+    const std::string plain = DescriptionOf(def());
+    const CompactModel compact = Compact(plain, Weights(context, ParseDescription(plain)).views, team);
+    for (int index = 0; const LayerDescription& layer : ParseDescription(compact.description).layers) {
+      const Memory& bytes = compact.weights[*layer.source.stored];
+      Tensor* output;
+      Check(context->allocate_output(index++, {static_cast<int64_t>(bytes.size())}, &output));
+      std::memcpy(output->data(), bytes.data(), bytes.size());
     }
-    team.ForEach(outputs.size(), [&](size_t i, size_t) {
-      auto* bytes = static_cast<std::byte*>(std::memset(outputs[i]->data(), 0, outputs[i]->TotalBytes()));
-      StoredLayer::Write(settings.architecture, settings.precisions[i], SourceOf(settings, weights, i), bytes);
-    });
   }
 };
 
-REGISTER_KERNEL_BUILDER(Name("BertOp").Device(tensorflow::DEVICE_CPU).Priority(1), BertOp);
-// The priority keeps the op and its constants off a GPU. But an op that takes a variable's handle must be placed where
-// the variable is. There, too, it computes on the CPU.
+REGISTER_KERNEL_BUILDER(Name("BertOp").Device(tensorflow::DEVICE_CPU), BertOp);
+// This one computes on the host too. Placed beside a GPU's variables, it copies a weight only when that has changed,
+// where TensorFlow would copy all of them to the CPU in each call.
 REGISTER_KERNEL_BUILDER(Name("BertOp")
                             .Device(tensorflow::DEVICE_GPU)
                             .HostMemory("input")
                             .HostMemory("masks")
                             .HostMemory("row_masks")
-                            .HostMemory("weights")
                             .HostMemory("output"),
                         BertOp);
 REGISTER_KERNEL_BUILDER(Name("CompactBertWeights").Device(tensorflow::DEVICE_CPU), CompactBertWeights);
+
+// XLA cannot compile the op, and its error has no hook. But the search for a kernel quotes the name of any constraint
+// that a node lacks. These kernels therefore never match, which also keeps automatic clustering away.
+constexpr char kXlaRemedy[] =
+    "XLA cannot compile a fused model: pass jit_compile=False to Keras's compile() or to tf.function";
+REGISTER_KERNEL_BUILDER(Name("BertOp").Device("XLA_CPU_JIT").TypeConstraint<float>(kXlaRemedy), BertOp);
+REGISTER_KERNEL_BUILDER(Name("BertOp").Device("XLA_GPU_JIT").TypeConstraint<float>(kXlaRemedy), BertOp);
 
 }  // namespace
 }  // namespace model_modifier

@@ -9,6 +9,7 @@
 namespace model_modifier {
 
 // Merges `statistics` into the file's entry for `key`. Threads and processes may do so at the same time.
-void RecordCalibration(const std::string& path, const std::string& key, std::vector<ChannelStatistics> statistics);
+// Returns false if the file's folder does not exist.
+bool RecordCalibration(const std::string& path, const std::string& key, std::vector<ChannelStatistics> statistics);
 
 }  // namespace model_modifier

@@ -1,4 +1,4 @@
-// model_modifier._native: the kernels, the CPU's capabilities and the op's counters, for tests and benchmarks.
+// model_modifier._native: described models, and for tests and benchmarks the kernels and the op's counters.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -6,6 +6,8 @@
 #include "encoder/counters.h"
 #include "kernels/dispatch.h"
 #include "kernels/probe.h"
+#include "op/node.h"
+#include "python/model_bindings.h"
 
 namespace model_modifier {
 namespace {
@@ -23,32 +25,29 @@ Array ToArray(const NumPy& array, std::vector<py::ssize_t> shape) {
 
 const Kernels& KernelsOf(std::string_view name) {
   for (const Path& path : AllPaths()) {
-    if (path.name == name && path.runs) return path.kernels;
+    if (path.name == name && path.Enable()) return path.kernels;
   }
   throw py::value_error("this CPU has no kernel path named " + std::string(name));
 }
 
-Precision PrecisionOf(std::string_view name) {
-  for (size_t p = 0; p < kPrecisionCount; ++p) {
-    if (name == NameOf(Precision(p))) return Precision(p);
-  }
-  throw py::value_error("the precision must be fp32, bfloat16 or int8");
+size_t IndexOf(std::string_view name, const std::vector<std::string_view>& names) {
+  const size_t index = std::ranges::find(names, name) - names.begin();
+  if (index == names.size()) throw py::value_error(py::str("'{}' is not one of {}").format(name, names));
+  return index;
 }
+
+Precision PrecisionOf(std::string_view name) { return Precision(IndexOf(name, PrecisionNames())); }
 
 }  // namespace
 
 PYBIND11_MODULE(_native, m) {
-  py::enum_<Activation>(m, "Activation")
-      .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh)
-      .value("gelu_sigmoid", Activation::kGeluSigmoid)
-      .value("silu", Activation::kSilu)
-      .value("relu", Activation::kRelu);
+  BindModel(m);
+  m.def("description_of", DescriptionOfNode);
 
   m.def("runnable_paths", [] {
     std::vector<std::string_view> names;
     for (const Path& path : AllPaths()) {
-      if (path.runs) names.push_back(path.name);
+      if (path.Enable()) names.push_back(path.name);
     }
     return names;
   });
@@ -78,8 +77,8 @@ PYBIND11_MODULE(_native, m) {
                                    ToArray(shift, {x.size()}), epsilon)
                                .data());
   });
-  m.def("activation", [](std::string_view path, Activation activation, NumPy x) {
-    return NumPy(x.size(), RunActivation(KernelsOf(path), activation, ToArray(x, {-1})).data());
+  m.def("activation", [](std::string_view path, std::string_view name, NumPy x) {
+    return NumPy(x.size(), RunActivation(KernelsOf(path), IndexOf(name, ActivationNames()), ToArray(x, {-1})).data());
   });
 }
 

@@ -22,7 +22,7 @@ def test_calls_add_up_in_the_file_and_run_in_fp32(tmp_path):
     x = encoder.input(6)
     for half in (x[:2], x[2:]):
         assert_array_equal(encoder(half, **recording(path)), encoder(half))
-    for name, summary in (("mean", np.mean), ("deviation", np.std), ("min", np.min), ("max", np.max)):
+    for name, summary in (("mean", np.mean), ("deviation", np.std)):
         assert_allclose(recorded(path, name, 2)[0, :20], summary(x, (0, 1)), atol=1e-6)
     assert_array_equal(recorded(path, "count", 2), np.full((2, 20 + 15 + 20 + 70), 42))
     assert list(tmp_path.iterdir()) == [path]

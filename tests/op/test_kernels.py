@@ -47,7 +47,7 @@ def test_norm_matches_float64(path, size):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activation_matches_float64(path, name):
     x = np.linspace(-10, 10, 4001, dtype=np.float32)
-    got = _native.activation(path, getattr(_native.Activation, name), x)
+    got = _native.activation(path, name, x)
     assert_allclose(got, ACTIVATIONS[name](x.astype(np.float64)), atol=3e-7, rtol=2e-7)
 
 
