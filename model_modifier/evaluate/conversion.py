@@ -13,6 +13,7 @@ from model_modifier.evaluate.tokens import Tokenizer
 from model_modifier.export.cache import cache_folder
 from model_modifier.export.exporter import export
 from model_modifier.export.folder import FROZEN_GRAPH
+from model_modifier.export.plan import Plan
 from model_modifier.export.source import Source
 from model_modifier.export.variant import Variant
 from model_modifier.model import Model, read_model
@@ -79,7 +80,8 @@ def locate(name: str | Path, conversion: Conversion, variant: Variant | None = N
     source = Source.find(name)
     if conversion.original:
         return export(source, variant=variant)
-    key = f"{Path(source.name).name}-{source.revision[:12]}{variant.suffix}{conversion.suffix}"
+    plan = Plan(source, variant)
+    key = f"{plan.name}-{source.revision[:12]}{plan.suffix}{conversion.suffix}"
     fused = cache_folder() / "fused" / key
     if not graph_file_in(fused):
         stock = export(source, variant=variant)

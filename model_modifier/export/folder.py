@@ -41,8 +41,9 @@ def check_folder(folder: Path, force: bool) -> None:
 
 @contextmanager
 def new_export(folder: Path, record: str) -> Iterator[Path]:
-    """Yields a path to make a folder at, which then takes the place of `folder`. `record` is a JSON object."""
+    """Yields an empty folder, which then takes the place of `folder`. `record` is a JSON object."""
     with staged(folder) as new:
+        new.mkdir()
         yield new
         digests = {name: _digest(new / name) for name in other_files(new) if name != FROZEN_GRAPH}
         (new / RECORD).write_text(json.dumps(json.loads(record) | {_DIGESTS: digests}, indent=2) + "\n")

@@ -18,6 +18,7 @@ from model_modifier.model.stored import names_a_graph_file
 from model_modifier.model.text_files import read_json, read_text
 
 BERT_MAX_LENGTH = 512
+UNKNOWN_LENGTH = 1e9  # transformers writes 1e30.
 PIPELINE_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 _VOCABULARIES = ("vocab.txt", "assets/vocab.txt", "assets.extra/vocab.txt")
 _PAD_TOKENS = ("<pad>", "[PAD]")  # MPNet has both, and pads with the first.
@@ -34,7 +35,7 @@ def complete_tokenizer(path: Path, lower_case: bool | None = None) -> tokenizers
     if file.suffix == ".json" and lower_case is not None:
         raise RefusalError(f"{file} decides about lower case itself: leave that option out, or give a vocab.txt")
     if file.with_name(CONFIG_FILE).is_file():
-        return from_transformers(_read_by_transformers(file, lower_case))
+        return from_transformers(read_by_transformers(file, lower_case))
     if file.suffix != ".json":
         return completed(_word_piece(file, lower_case))
     text = read_text(file)
@@ -45,7 +46,7 @@ def complete_tokenizer(path: Path, lower_case: bool | None = None) -> tokenizers
 
 
 def from_transformers(tokenizer: Any) -> tokenizers.Tokenizer:
-    limit = tokenizer.model_max_length if tokenizer.model_max_length < 1e9 else BERT_MAX_LENGTH  # 1e30 is "not known".
+    limit = tokenizer.model_max_length if tokenizer.model_max_length < UNKNOWN_LENGTH else BERT_MAX_LENGTH
     sides = tokenizer.truncation_side, tokenizer.padding_side
     return completed(tokenizer.backend_tokenizer, int(limit), tokenizer.pad_token, sides)
 
@@ -80,15 +81,15 @@ def _find_file(path: Path, names: Sequence[str]) -> Path:
     raise RefusalError(f"{folder} has none of {', '.join(names)}: copy the model's there, or name it with a flag")
 
 
-def _read_by_transformers(file: Path, lower_case: bool | None) -> Any:
+def read_by_transformers(file: Path, lower_case: bool | None = None, save_into: Path | None = None) -> Any:
     """Shows `transformers` a folder in which `file`, whatever its name, is the one that it reads."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     import transformers
 
-    config, is_vocabulary = read_json(file.with_name(CONFIG_FILE)), file.suffix != ".json"
+    config = read_json(file.with_name(CONFIG_FILE)) if file.with_name(CONFIG_FILE).is_file() else {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        if is_vocabulary:
+        if file.suffix != ".json":
             (folder / "vocab.txt").write_text("\n".join(_vocabulary(file)) + "\n", encoding="utf-8")
         elif file.name != CONFIG_FILE:
             (folder / PIPELINE_FILE).write_text(read_text(file), encoding="utf-8")
@@ -97,24 +98,38 @@ def _read_by_transformers(file: Path, lower_case: bool | None) -> Any:
                 (folder / entry.name).symlink_to(entry.absolute())
         try:
             config |= {} if lower_case is None else {"do_lower_case": lower_case}
-            if isinstance(config.get("extra_special_tokens"), list):  # Version 4 has another name for this list.
-                config["additional_special_tokens"] = config.pop("extra_special_tokens")
-            config.pop("auto_map", None)  # A repository's own code is never run.
-            (folder / CONFIG_FILE).write_text(json.dumps(config))
-            named = config.get("tokenizer_class")
-            if hasattr(transformers, named) if named else (folder / "config.json").exists():
-                reader = transformers.AutoTokenizer
-            else:
-                is_bert = is_vocabulary and not named
-                reader = transformers.BertTokenizerFast if is_bert else transformers.PreTrainedTokenizerFast
-            tokenizer = reader.from_pretrained(folder, trust_remote_code=False)
+            (folder / CONFIG_FILE).write_text(json.dumps(_readable_config(config, folder, transformers)))
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             if not tokenizer.is_fast:
                 raise ValueError(f"{type(tokenizer).__name__} runs only in Python")
+            tokenizer.backend_tokenizer.to_str()  # Fails if one of its steps is Python code.
+            if save_into:
+                tokenizer.save_pretrained(save_into)
         except Exception as error:  # Any of several libraries may fail, on any of several files.
             raise RefusalError(
                 f"cannot read the tokenizer in {file.parent} ({first_line(error)}): give the model's tokenizer.json"
             ) from error
     return tokenizer
+
+
+def plain_config(config: dict[str, Any], pipeline: str) -> dict[str, Any]:
+    """The config with which `transformers` takes a tokenizer.json of this content as it is."""
+    adds_space = (json.loads(pipeline).get("pre_tokenizer") or {}).get("add_prefix_space", False)
+    return config | {"tokenizer_class": "PreTrainedTokenizerFast", "add_prefix_space": adds_space}
+
+
+def _readable_config(config: dict[str, Any], folder: Path, transformers: Any) -> dict[str, Any]:
+    """Names a class that this `transformers` has. A repository's own code is never run."""
+    config = {name: value for name, value in config.items() if name != "auto_map"}
+    is_newer = config.pop("backend", None) == "tokenizers" and transformers.__version__.startswith("4.")
+    if isinstance(config.get("extra_special_tokens"), list):  # Version 4 has another name for this list.
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    model = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    named = config.get("tokenizer_class") or model.get("tokenizer_class")
+    is_known = hasattr(transformers, named) if named else model.get("model_type") in transformers.CONFIG_MAPPING
+    if (folder / PIPELINE_FILE).is_file() and (is_newer or not is_known):
+        return plain_config(config, read_text(folder / PIPELINE_FILE))
+    return config if named or is_known else config | {"tokenizer_class": "BertTokenizer"}
 
 
 def _vocabulary(file: Path) -> list[str]:

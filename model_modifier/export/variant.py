@@ -12,25 +12,29 @@ HEADS = {
     "masked-lm": "ForMaskedLM",
     "none": "",
 }
+POOLINGS = ("mean", "cls", "last", "none")
+ROUTES = ("keras", "pytorch", "onnx")
 _TASK_HEADS = ("classification", "question-answering", "token-classification")
 
 
 @dataclass(frozen=True)
 class Variant:
-    """How a model is exported. With no `head`, it gets the task head that it was fine-tuned with, if any."""
+    """With no `head` or `pooling`, a model keeps its task head or its sentence-transformers modules, if it has any."""
 
     head: str | None = None
     pooling: str | None = None
     frozen: bool = False
+    prompt: str | None = None
+    """The name of the sentence-transformers prompt that the tokenizer puts before each text."""
+    route: str | None = None
+    """By default, the first of `ROUTES` that works."""
 
     def __post_init__(self) -> None:
-        if self.pooling and self.head not in (None, "none"):
+        for value, choices in ((self.head, HEADS), (self.pooling, POOLINGS), (self.route, ROUTES)):
+            if value is not None and value not in choices:
+                raise RefusalError(f"{value!r} is not one of {', '.join(choices)}")
+        if self.pooling not in (None, "none") and self.head not in (None, "none"):
             raise RefusalError(f"pooling takes the place of a task head: leave out the head {self.head!r}")
-
-    @property
-    def suffix(self) -> str:
-        parts = ["encoder" if self.head == "none" else self.head, self.pooling, "frozen" if self.frozen else None]
-        return "".join(f"-{part}" for part in parts if part)
 
 
 def task_head(architectures: list[str]) -> str:

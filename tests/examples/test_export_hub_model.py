@@ -8,8 +8,8 @@ from model_modifier import hub
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.predictor import Predictor
 from model_modifier.evaluate.tokens import Tokenizer
+from model_modifier.hub import main
 from tests.evaluate.tiny import sentences
-from util.export_hub_model import main
 
 TEXTS = sentences(5)
 

@@ -1,0 +1,1 @@
+"""Turns an ONNX graph into plain TensorFlow ops, spelled as a person would write them."""
