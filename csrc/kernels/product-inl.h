@@ -8,7 +8,7 @@
 //   kScaled           whether blocks carry a scale and an offset
 //   PackBlock, Encode write a WeightBlock and a RowBlock
 //   Step              sums += rows · weights
-//   Fallback          optional: the format that multiplies the blocks for which NeedsFallback holds
+//   Fallback          optional: the format that multiplies where NeedsFallback holds of either block
 #pragma once
 
 #include "kernels/simd-inl.h"
@@ -181,6 +181,27 @@ constexpr size_t PrefetchStride(size_t rows, size_t depth) {
 }
 
 template <class F>
+concept HasFallback = requires { typename F::Fallback; };
+
+// Takes runs of rows that need the same tile, so that no row's result depends on its neighbours.
+template <class F>
+void MultiplyWithFallback(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,
+                          Target target, uintptr_t next) {
+  const auto falls_back = [&](size_t r) { return F::NeedsFallback(block) || F::NeedsFallback(rows[r]); };
+  for (size_t first = 0, end = 0; first < count; first = end) {
+    while (end < count && falls_back(end) == falls_back(first)) ++end;
+    const uintptr_t share = next + F::Packed::Bytes(depth) * first / count;
+    if (falls_back(first)) {
+      MultiplyBlock<typename F::Fallback>(rows + first, end - first, block, depth, target,
+                                          {share, PrefetchStride<F, typename F::Fallback>(count, depth)});
+    } else {
+      MultiplyBlock<F>(rows + first, end - first, block, depth, target, {share, PrefetchStride<F, F>(count, depth)});
+    }
+    target.Advance(end - first);
+  }
+}
+
+template <class F>
 void Multiply(const Product& p) {
   alignas(64) typename F::Block staged;
   for (size_t r = 0; p.accumulate && r < p.rows; ++r) {
@@ -194,6 +215,10 @@ void Multiply(const Product& p) {
   for (size_t channel = 0; channel < p.depth; channel += kBlock) {
     const auto* rows = As<typename F::Row>(p.input.At(channel / kBlock, p.first_row));
     const size_t depth = BlockSize(p.depth, channel), stride = PrefetchStride<F, F>(p.rows, depth);
+    [[maybe_unused]] bool has_fallback_rows = false;
+    if constexpr (HasFallback<F>) {
+      for (size_t r = 0; r < p.rows; ++r) has_fallback_rows |= F::NeedsFallback(rows[r]);
+    }
     for (size_t column = 0; column < p.columns; column += F::kColumns) {
       // After the last block comes, most likely, the same thread's product with the columns to the right.
       const std::byte* next = column + F::kColumns < p.columns ? weights(channel, column + F::kColumns)
@@ -202,11 +227,9 @@ void Multiply(const Product& p) {
       const Rows out = p.out.From(0, column), bias{const_cast<float*>(p.bias) + p.first_column + column, 0};
       const auto& block = F::Stage(*As<typename F::Packed>(weights(channel, column)), depth, staged);
       const Target target{out, p.accumulate || channel > 0 ? out : bias};
-      if constexpr (requires { typename F::Fallback; }) {
-        if (HWY_UNLIKELY(F::NeedsFallback(block))) {
-          MultiplyBlock<typename F::Fallback>(
-              rows, p.rows, block, depth, target,
-              {reinterpret_cast<uintptr_t>(next), PrefetchStride<F, typename F::Fallback>(p.rows, depth)});
+      if constexpr (HasFallback<F>) {
+        if (HWY_UNLIKELY(has_fallback_rows || F::NeedsFallback(block))) {
+          MultiplyWithFallback<F>(rows, p.rows, block, depth, target, reinterpret_cast<uintptr_t>(next));
           continue;
         }
       }

@@ -15,9 +15,9 @@ namespace {
 //
 // To round no worse than a plain product, rows and columns are scaled to a like size by powers of two, and every other
 // pair that a vector takes has its second channel negated on both sides, so that the offsets of one-signed inputs
-// cancel. The error then grows with ‖x‖·‖w‖, where a plain product's grows with the terms xₖwₖ. The two are alike for
-// any x, outliers included, as long as a column's weights are of one size. Where they are not, a large xₖ could meet a
-// tiny wₖ or the reverse, so such a block of weights is multiplied plainly.
+// cancel. The error then grows with ‖x‖·‖w‖, where a plain product's grows with the terms xₖwₖ. The two are alike
+// unless a large xₖ meets a tiny wₖ or the reverse. So a block of weights that differ widely in size is multiplied
+// plainly, and so is a block of a row in which a few values dwarf the rest.
 struct Winograd : Format<float, float, Floats, kHas32Registers ? 12 : 5, 2> {
   static constexpr size_t kStep = 4;
   static constexpr bool kScaled = true;
@@ -30,6 +30,7 @@ struct Winograd : Format<float, float, Floats, kHas32Registers ? 12 : 5, 2> {
   };
   // Such a block has no offsets, and NaN in their place.
   static HWY_INLINE bool NeedsFallback(const Block& block) { return block.offsets[0] != block.offsets[0]; }
+  static HWY_INLINE bool NeedsFallback(const Row& row) { return row.offsets[0] != row.offsets[0]; }
 
   // Between these, a sum of squares has neither overflowed nor lost its terms to underflow.
   static constexpr float kLeastSquares = 1e-30f, kMostSquares = 1e30f;
@@ -121,6 +122,17 @@ struct Winograd : Format<float, float, Floats, kHas32Registers ? 12 : 5, 2> {
     Store(LaneTotals(count, products), pairs);
     row.offsets[0] = row.offsets[1] = 0;
     for (size_t pair = 0; pair < kLanes / 2; ++pair) row.offsets[pair % 2] -= pairs[2 * pair];
+    if (IsDwarfed(row, count)) row.offsets[0] = __builtin_nanf("");
+  }
+
+  // Whether three quarters of the scaled values, zeros aside, are tiny.
+  static HWY_INLINE bool IsDwarfed(const Row& row, size_t count) {
+    constexpr float kTiny = 1.0f / 64;
+    return Total(count, [&](size_t i) {
+             const Floats size = hn::Abs(Load(row.values + i));
+             return hn::IfThenElse(hn::Lt(size, Splat(kTiny)), hn::IfThenElseZero(hn::Gt(size, hn::Zero(df)), Splat(1)),
+                                   Splat(-3));
+           }) > 0;
   }
 
   static HWY_INLINE Floats Start(const Row& row, const Block& block, size_t v) {

@@ -44,8 +44,9 @@ int main() {
   paths.push_back({"amx_model", "", amx_model, true, false});
   int passed = 0, failed = 0;
   for (const Path& path : paths) {
-    std::printf("%s: %s\n", path.name.data(), path.runs ? "testing" : "this CPU cannot run it");
-    if (!path.runs) continue;
+    const bool runs = path.Enable();
+    std::printf("%s: %s\n", path.name.data(), runs ? "testing" : "this CPU cannot run it");
+    if (!runs) continue;
     for (const auto& [name, test] : Tests()) {
       try {
         test(path);

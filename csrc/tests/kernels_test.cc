@@ -1,10 +1,5 @@
-#include <unistd.h>
-
 #include <cmath>
-#include <filesystem>
-#include <fstream>
 
-#include "kernels/cpu.h"
 #include "tests/harness.h"
 #include "tests/reference.h"
 
@@ -47,6 +42,21 @@ TEST(DenseKeepsItsAccuracyAtAnyMagnitudeAndWithOneSignedInputs) {
   }
 }
 
+// x·factor and w/factor are the same product.
+TEST(Fp32KeepsItsAccuracyWhenChannelsDifferInScale) {
+  constexpr size_t kRows = 7, kDepth = 300, kColumns = 40;
+  for (const float factor : {1e-25f, 1e-8f, 1e-3f, 1e3f, 2e4f, 1e12f, 1e25f}) {
+    Array x = RandomArray(kRows * kDepth, 1), w = RandomArray(kDepth * kColumns, 2);
+    for (const size_t channel : {0, 1, 77, 290}) {
+      for (size_t row = 0; row < kRows; ++row) x[row * kDepth + channel] *= factor;
+      for (size_t column = 0; column < kColumns; ++column) w[channel * kColumns + column] /= factor;
+    }
+    ExpectNear(RunDense(path.kernels, Precision::kFloat32, x, w, Array(kColumns)),
+               reference::Dense(Widen(x), w, Array(kColumns)), Tolerance(Precision::kFloat32) * std::sqrt(kDepth) / 3,
+               std::to_string(std::log10(factor)));
+  }
+}
+
 // The rotation turns a single channel into a block of equal magnitudes, which is the worst case for 16-bit sums.
 TEST(Int8DoesNotSaturateWhenEveryProductIsAtItsLimit) {
   Array identity(256 * 256);
@@ -71,6 +81,7 @@ TEST(ARowsResultDependsOnThatRowAlone) {
   const Array w = RandomArray(kDepth * kColumns, 2), bias = RandomArray(kColumns, 3);
   Array x = RandomArray(kRows * kDepth, 1);
   x[5] = std::nanf(""), x[kDepth + 290] = INFINITY;
+  x[17 * kDepth] = x[35 * kDepth + 299] = 1e6f;  // which another tile may take
   for (const Precision precision : kPrecisions) {
     const Array all = RunDense(path.kernels, precision, x, w, bias);
     Expect(std::isnan(all[0]) && !std::isfinite(all[kColumns]), "NaN and infinity must show in their rows");
@@ -82,14 +93,24 @@ TEST(ARowsResultDependsOnThatRowAlone) {
 }
 
 TEST(ActivationsMatch) {
-  for (int a = 0; a <= static_cast<int>(Activation::kRelu); ++a) {
+  for (size_t a = 0; a < path.kernels.activation_count; ++a) {
+    const char* name = path.kernels.activations[a].name;
     for (const float range : {1.0f, 8.0f, 1e3f, 1e15f}) {
       const Array x = Scaled(RandomArray(1001, 1), range);
-      ExpectNear(RunActivation(path.kernels, Activation(a), x), reference::Activate(Activation(a), Widen(x)),
-                 3e-7 * range, "activation " + std::to_string(a));
+      const reference::Doubles expected = reference::Activate(name, Widen(x));
+      ExpectNear(RunActivation(path.kernels, a, x), expected, 3e-7 * std::max(1.0, std::ranges::max(expected)), name);
     }
-    Expect(std::isnan(RunActivation(path.kernels, Activation(a), {-std::nanf("")})[0]), "NaN must stay NaN");
+    Expect(std::isnan(RunActivation(path.kernels, a, {-std::nanf("")})[0]), "NaN must stay NaN");
   }
+}
+
+TEST(SoftmaxMatches) {
+  for (const size_t size : {1, 2, 63, 64, 1001}) {
+    const Array x = Scaled(RandomArray(size, 1), 8, -200);
+    ExpectNear(RunSoftmax(path.kernels, x, false), reference::Softmax(Widen(x), false), 3e-7, "softmax");
+    ExpectNear(RunSoftmax(path.kernels, x, true), reference::Softmax(Widen(x), true), 3e-6, "its logarithm");
+  }
+  Expect(std::isnan(RunSoftmax(path.kernels, {1, NAN, 2}, false)[0]), "NaN must spread");
 }
 
 TEST(NormMatchesWhateverTheMean) {
@@ -109,7 +130,7 @@ TEST(AttentionMatchesWithEveryKindOfMask) {
     Array m = RandomArray(queries * keys, 4);
     for (size_t i = 1; i < m.size(); i += 3) m[i] = 0;
     const auto mask = [&](MaskKind kind, float value, bool by_query) {
-      return Mask{kind, value, m.data(), 0, by_query ? keys : 0, 1};
+      return Mask{kind, value, m.data(), 0, by_query ? static_cast<ptrdiff_t>(keys) : 0, 1};
     };
     for (const std::vector<Mask>& masks : std::vector<std::vector<Mask>>{
              {},
@@ -124,7 +145,7 @@ TEST(AttentionMatchesWithEveryKindOfMask) {
 
 TEST(APathThatFailsItsSelfTestIsPassedOver) {
   Kernels broken = path.kernels;
-  broken.activate = [](Activation, float*, size_t) {};
+  broken.normalize = [](const Norm&, const float*, float*) {};
   const std::vector<Path> paths = {AllPaths().front(),
                                    {"good", "good", path.kernels, true, true},
                                    {"deliberately broken", "broken", broken, true, true}};
@@ -132,19 +153,13 @@ TEST(APathThatFailsItsSelfTestIsPassedOver) {
   Expect(&ChoosePath(paths, "baseline") == &paths.front(), "the cap must hold");
 }
 
-TEST(TheCpuQuotaIsReadFromEitherKindOfControlGroup) {
-  const auto group = std::filesystem::temp_directory_path() / ("model_modifier_group_" + std::to_string(getpid()));
-  std::filesystem::create_directories(group / "cpu");
-  const auto quota_with = [&](const char* file, const char* text) {
-    std::ofstream(group / file) << text;
-    return CpuQuota(group);
-  };
-  Expect(quota_with("cpu.max", "250000 100000\n") == 3, "a part of a CPU must count as one");
-  Expect(quota_with("cpu.max", "max 100000\n") == SIZE_MAX, "max is no limit");
-  Expect(quota_with("cpu/cpu.cfs_period_us", "100000\n") == SIZE_MAX, "a period is no limit");
-  Expect(quota_with("cpu/cpu.cfs_quota_us", "50000\n") == 1, "version 1 must be read");
-  Expect(quota_with("cpu/cpu.cfs_quota_us", "-1\n") == SIZE_MAX, "-1 is no limit");
-  std::filesystem::remove_all(group);
+TEST(APathIsRequestedOnlyWhenItWouldBeChosen) {
+  static int requests;
+  requests = 0;
+  const std::vector<Path> paths = {AllPaths().front(),
+                                   {"refused", "refused", path.kernels, true, true, [] { return ++requests < 0; }}};
+  Expect(&ChoosePath(paths, "baseline") == &paths.front() && requests == 0, "a path above the cap was requested");
+  Expect(&ChoosePath(paths, "") == &paths.front() && requests == 1, "a path that is refused must be passed over");
 }
 
 }  // namespace

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
+#include <string_view>
 #include <vector>
 
 #include "kernels/probe.h"
@@ -24,14 +26,28 @@ inline Doubles Dense(const Doubles& x, const Array& weights, const Array& bias) 
   return out;
 }
 
-inline Doubles Activate(Activation activation, Doubles values) {
+inline Doubles Activate(std::string_view name, Doubles values) {
+  const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
   for (double& x : values) {
-    const double gates[] = {0.5 * std::erfc(-x / std::sqrt(2.0)),
-                            0.5 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))),
-                            1 / (1 + std::exp(-1.702 * x)), 1 / (1 + std::exp(-x)), x > 0 ? 1.0 : 0.0};
-    x *= gates[static_cast<int>(activation)];
+    const std::map<std::string_view, double> results = {
+        {"gelu", x * 0.5 * std::erfc(-x / std::sqrt(2.0))},
+        {"gelu_tanh", x * 0.5 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)))},
+        {"gelu_sigmoid", x * sigmoid(1.702 * x)},
+        {"silu", x * sigmoid(x)},
+        {"relu", std::max(x, 0.0)},
+        {"tanh", std::tanh(x)},
+        {"sigmoid", sigmoid(x)}};
+    x = results.at(name);
   }
   return values;
+}
+
+inline Doubles Softmax(Doubles x, bool logarithm) {
+  const double best = *std::max_element(x.begin(), x.end());
+  double sum = 0;
+  for (const double value : x) sum += std::exp(value - best);
+  for (double& value : x) value = logarithm ? value - best - std::log(sum) : std::exp(value - best) / sum;
+  return x;
 }
 
 inline Doubles Normalize(Doubles x, const Array& scale, const Array& shift, double epsilon) {

@@ -80,7 +80,7 @@ def test_a_wheel_built_from_a_git_url_installs(environment, tmp_path):
 
 def test_it_builds_against_an_installed_tensorflow_2_20(clone, tmp_path):
     environment = Environment(tmp_path)
-    tools = ["setuptools>=77", "cmake", "ninja", "pybind11", "grpcio-tools"]
+    tools = ["setuptools>=77", "cmake", "ninja", "nlohmann-json", "pybind11", "grpcio-tools"]
     environment.install("tensorflow==2.20.*", *tools)
     highway = Path(tf.sysconfig.get_include()) / "external" / "com_google_highway"
     environment.install("--no-build-isolation", clone, HIGHWAY_INCLUDE_DIR=str(highway))

@@ -62,6 +62,47 @@ def test_fp32_rounds_like_a_plain_product_when_channels_are_outliers(path):
     assert np.std(_native.dense(path, "fp32", x, weights, np.zeros(256)) - exact) < 1.5 * np.std(plain - exact)
 
 
+def scaled_channels(x, weights):
+    x[:, :2] *= 2.0**14
+    weights[:2] /= 2.0**14
+
+
+def small_channels(x, weights):
+    x[:, 300] /= 2.0**14
+    weights[300] *= 2.0**14
+
+
+def one_large_weight(x, weights):
+    x[:, 5] = 0
+    weights[5, 40] = 2.0**14
+
+
+def outlier_that_one_column_ignores(x, weights):
+    x[:, 600] *= 2.0**8
+    weights[600, 17] = 0
+    weights[600, weights[600] != 0] = 1
+
+
+def outlier_in_the_input_alone(x, weights):
+    x[:, 600] = np.sign(x[:, 600]) * 2.0**14
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bfloat16"])
+@pytest.mark.parametrize(
+    "skew",
+    [scaled_channels, small_channels, one_large_weight, outlier_that_one_column_ignores, outlier_in_the_input_alone],
+)
+def test_each_column_rounds_like_a_plain_product_whatever_the_scales(path, precision, skew):
+    # bfloat16 holds these exactly, so that only the sums round.
+    x, weights = (
+        np.float64((np.float32(a).view(np.int32) & -65536).view(np.float32)) for a in normal((64, 768), (768, 64))
+    )
+    skew(x, weights)
+    terms = np.sqrt((x * x) @ (weights * weights)).mean(0)
+    errors = _native.dense(path, precision, x, weights, np.zeros(64)) - x @ weights
+    assert (errors.std(0) / terms).max() < 2.0**-24 * np.sqrt(768) / 2
+
+
 def test_int8_is_not_hurt_by_outlying_channels(path):
     x, weights = normal((64, 768), (768, 256))
     x[:, [77, 308]] *= 100

@@ -10,7 +10,7 @@ TEXT = "The company said on Tuesday that its profit had doubled, but the shares 
 
 
 def products(name, monkeypatch):
-    """The input and kernel of each dense layer in the encoder, for one text."""
+    """The input and kernel of seen dense layer in the encoder, for one text."""
     model, tokenizer = hub.load_pretrained(hub.Source.find(name), None)
     seen = []
     for layer in model.submodules:
@@ -33,10 +33,10 @@ def test_every_path_rounds_like_a_plain_fp32_product(name, monkeypatch):
         plain = np.zeros(exact.shape, np.float32)
         for channel, weights in zip(x.T, kernel, strict=True):
             plain += np.outer(channel, weights)
-        for path, each in ratios.items():
+        for path, seen in ratios.items():
             error = _native.dense(path, "fp32", x, kernel, np.zeros(kernel.shape[1])) - exact
-            each.append(error.std() / (plain - exact).std())
-    for path, each in ratios.items():
-        print(f"{name}, {path}: error over a plain product's: median {np.median(each):.2f}, most {max(each):.2f}")
-        assert len(each) == 72
-        assert np.median(each) < 1.1 and max(each) < 2
+            seen.append(error.std() / (plain - exact).std())
+    for path, seen in ratios.items():
+        print(f"{name}, {path}: error over a plain product's: median {np.median(seen):.2f}, most {max(seen):.2f}")
+        assert len(seen) == 72
+        assert np.median(seen) < 1.1 and max(seen) < 2

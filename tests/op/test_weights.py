@@ -60,7 +60,9 @@ def test_a_fed_weight_that_is_changed_in_place_takes_effect(assigned):
         output = encoder.op(x, weights=[*encoder.weights[:10], weight, *encoder.weights[11:]])
         for factor in (1, 2):
             aligned[:] = encoder.weights[10] = encoder.weights[10] * factor
-            session.run(assign, {fed: aligned})
+            if factor == 1:  # the variable keeps the array, so the second write reaches it too
+                session.run(assign, {fed: aligned})
+            assert_array_equal(session.run(variable), aligned)
             assert_allclose(session.run(output, {fed: aligned}), encoder.reference(x), atol=2e-5)
 
 
@@ -72,6 +74,34 @@ def test_nodes_share_a_packing_for_as_long_as_one_of_them_lives():
     calls.clear()
     gc.collect()
     assert packs(lambda: traced(encoder, variables)(x)) == 2
+
+
+@pytest.mark.parametrize("by_handle", [True, False])
+def test_old_traces_let_go_of_old_weights_and_their_packing(by_handle):
+    encoder = Encoder(layers=1, seed=210 + by_handle)
+    variables, x = [tf.Variable(w) for w in encoder.weights], encoder.input()
+    first, traces = variables[10].numpy(), []
+    for _ in range(4):
+        traces.append(traced(encoder, variables, by_handle))
+        traces[-1](x)
+        variables[10].assign(variables[10] * 2)
+    variables[10].assign(first)
+    assert packs(lambda: traced(encoder, variables)(x)) == 1  # it would share the first trace's packing
+    assert_allclose(traces[1](x), encoder.reference(x), atol=2e-5)
+
+
+@pytest.mark.parametrize(("count", "second_round"), [(2, 0), (5, 5)])
+def test_ops_whose_weights_are_computed_do_not_keep_evicting_each_other(count, second_round):
+    encoders = [Encoder(layers=1, seed=220 + 10 * count + i) for i in range(count)]
+    x = encoders[0].input()
+
+    def negated(encoder):
+        variables = [tf.Variable(-w) for w in encoder.weights]
+        return tf.function(lambda: encoder.op(x, weights=[-v for v in variables]), autograph=False)
+
+    calls = [negated(encoder) for encoder in encoders]
+    rounds = [packs(lambda: [call() for call in calls]) for _ in range(5)]
+    assert rounds[0] == count and rounds[1] <= second_round and rounds[2:] == [0, 0, 0]
 
 
 def test_calls_during_assigns_see_the_old_or_the_new_value():
