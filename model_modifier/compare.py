@@ -5,8 +5,8 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from model_modifier import cli
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate import options
 from model_modifier.evaluate.agreement import Agreement
+from model_modifier.evaluate.labels import class_names, read_examples
 from model_modifier.evaluate.predictor import Predictor, Wiring, progress_bar
-from model_modifier.evaluate.tables import Text, read_texts
+from model_modifier.evaluate.tables import Text
 from model_modifier.evaluate.tokens import Batch, Tokenizer
 from model_modifier.model import read_model
 from model_modifier.settings import settings_of
@@ -30,7 +31,10 @@ PERCENTILES = (50, 90, 99)
 
 @dataclass(frozen=True)
 class Comparison:
-    """`seconds` has the time of each batch, for "original" and "fused". `tolerances` is by output name."""
+    """`seconds` has the time of each batch, for "original" and "fused". `tolerances` is by output name.
+
+    With `judges_quality`, an output also fails if it costs too much of what its users decide by.
+    """
 
     texts: int
     batch_size: int
@@ -38,6 +42,7 @@ class Comparison:
     outputs: Sequence[Agreement]
     changed_texts: int | None
     tolerances: dict[str, float]
+    judges_quality: bool = False
 
     @property
     def speed_up(self) -> float:
@@ -45,7 +50,12 @@ class Comparison:
 
     @property
     def failures(self) -> list[Agreement]:
-        return [output for output in self.outputs if output.largest_difference > self.tolerances[output.name]]
+        return [output for output in self.outputs if self.objections(output)]
+
+    def objections(self, output: Agreement) -> list[str]:
+        limit, difference = self.tolerances[output.name], output.largest_difference
+        found = [f"differs by {difference:.2g}, past the tolerance {limit:.2g}"] if difference > limit else []
+        return [*found, *output.objections()] if self.judges_quality else found
 
     def latency_ms(self, model: str) -> dict[str, float]:
         return {f"p{rank}": 1000 * float(np.percentile(self.seconds[model], rank)) for rank in PERCENTILES}
@@ -66,6 +76,11 @@ class Comparison:
                     "largest_difference": _finite(output.largest_difference),
                     "rms_difference": _finite(output.rms_difference),
                     "mean_cosine": _finite(output.mean_cosine),
+                    "worst_cosine": _finite(output.worst_cosine),
+                    "neighbour_recall": output.neighbour_recall,
+                    "rankings": output.rankings and asdict(output.rankings),
+                    "accuracy": output.accuracy and asdict(output.accuracy),
+                    "objections": self.objections(output),
                     "tolerance": self.tolerances[output.name],
                 }
                 for output in self.outputs
@@ -88,6 +103,7 @@ def compare(
     fused: Path,
     texts: Sequence[Text],
     *,
+    labels: Sequence[str | float] | None = None,
     tokenizer: Path | None = None,
     wiring: Wiring | None = None,
     batch_size: int = 1,
@@ -98,8 +114,9 @@ def compare(
     """Gives each batch to both models in turn, so that they meet the same load. Padded positions are not compared."""
     stored = {"original": read_model(original), "fused": read_model(fused)}
     is_reduced = any(each.quantization or each.bfloat16 for model in stored.values() for each in settings_of(model))
-    encoder = Tokenizer.load(tokenizer or original)
-    models = {label: Predictor(model, wiring, encoder.pad_id, encoder.pads_left) for label, model in stored.items()}
+    if labels is not None and len(labels) != len(texts):
+        raise RefusalError(f"there are {len(labels)} labels for {len(texts)} texts: give one for each")
+    models = {label: Predictor(model, wiring) for label, model in stored.items()}
     reference, candidate = models.values()
     names = [name for name in reference.outputs if name in candidate.outputs]
     if not names:
@@ -108,24 +125,41 @@ def compare(
         print(f"note: {fused} lacks {', '.join(lacking)}", file=sys.stderr)
 
     shaped = candidate if candidate.length or candidate.batch_size else reference
-    length, batch_size = shaped.max_length(max_length, encoder.max_length), shaped.batch_size or batch_size
-    rows = encoder.encode(texts, length)
+    batch_size = shaped.batch_size or batch_size
+    make_batch = _batch_maker(shaped, texts, tokenizer or original, max_length, pad)
     for model in models.values():
-        model.call(shaped.pad(rows[:1]), names)
+        model.call(make_batch(slice(1)), names)
 
     seconds: dict[str, list[float]] = {label: [] for label in models}
     agreements, changed = [Agreement(name) for name in names], 0
-    with progress_bar(len(rows)) as bar:
-        for start in range(0, len(rows), batch_size):
-            part = rows[start : start + batch_size]
-            batch = shaped.pad(part, length if pad else None)
+    with progress_bar(len(texts)) as bar:
+        for start in range(0, len(texts), batch_size):
+            batch, count = make_batch(slice(start, start + batch_size)), min(batch_size, len(texts) - start)
             outputs = [_timed_call(model, batch, names, seconds[label]) for label, model in models.items()]
-            changed += sum(_changes(reference, batch, len(part), agreements, *outputs))
-            bar.update(len(part))
+            changed += sum(_changes(reference, batch, count, agreements, *outputs))
+            bar.update(count)
 
-    tolerances = {each.name: _tolerance(tolerance, each, is_reduced) for each in agreements}
-    has_predictions = any(each.predictions for each in agreements)
-    return Comparison(len(rows), batch_size, seconds, agreements, changed if has_predictions else None, tolerances)
+    for agreement in agreements:
+        agreement.finish(texts, labels, class_names(stored["original"].graph_file.parent) if labels else ())
+    tolerances = {agreement.name: _tolerance(tolerance, agreement, is_reduced) for agreement in agreements}
+    changed_texts = changed if any(agreement.predictions for agreement in agreements) else None
+    return Comparison(
+        len(texts), batch_size, seconds, agreements, changed_texts, tolerances, is_reduced and tolerance is None
+    )
+
+
+def _batch_maker(
+    model: Predictor, texts: Sequence[Text], tokenizer: Path, max_length: int | None, pad: bool
+) -> Callable[[slice], Batch]:
+    if model.takes_text:
+        if max_length or pad:
+            raise RefusalError(f"{model.path} cuts and pads its text itself: leave out --max-length and --pad")
+        return lambda part: model.text_batch(texts[part])
+    encoder = Tokenizer.load(tokenizer)
+    length = model.max_length(max_length, encoder.max_length)
+    rows = encoder.encode(texts, length)
+    model.pad_id, model.pads_left = encoder.pad_id, encoder.pads_left
+    return lambda part: model.pad(rows[part], length if pad else None)
 
 
 def _timed_call(model: Predictor, batch: Batch, names: Sequence[str], seconds: list[float]) -> dict[str, np.ndarray]:
@@ -149,8 +183,8 @@ def _changes(
             raise RefusalError(f"the models differ in the shape of {name}: {value.shape} and {fused[name].shape}")
     for row in range(count):
         changes = [
-            each.add(*(model.unpadded(each.name, outputs[each.name], batch, row) for outputs in (original, fused)))
-            for each in agreements
+            total.add(*(model.unpadded(total.name, outputs[total.name], batch, row) for outputs in (original, fused)))
+            for total in agreements
         ]
         yield any(changes)
 
@@ -176,7 +210,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("original", type=Path, metavar="ORIGINAL", help="a SavedModel or frozen graph")
     parser.add_argument("fused", type=Path, metavar="FUSED", help="what `replace` made of it")
     parser.add_argument(
-        "--text", type=Path, required=True, metavar="FILE", help="one text or tab-separated pair a line"
+        "--text",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="one text or tab-separated pair a line, or a table with a label column",
     )
     parser.add_argument(
         "--batch-size", type=options.positive_int, default=1, metavar="N", help="texts a call (default: 1)"
@@ -189,16 +227,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--tolerance",
         type=_tolerance_flag,
         help=f"exit with 1 past this absolute difference (default: {FP32_TOLERANCE}; for int8 and bfloat16, "
-        f"{REDUCED_TOLERANCE_SHARE} of the output's largest value)",
+        "limits on cosines, neighbours, rankings, predictions and accuracy)",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options.add_wiring_flags(parser)
     args = parser.parse_args(argv)
 
+    texts, labels = read_examples(args.text)
     comparison = compare(
         args.original,
         args.fused,
-        read_texts(args.text),
+        texts,
+        labels=labels,
         tokenizer=args.tokenizer,
         wiring=options.wiring(args),
         batch_size=args.batch_size,
@@ -208,10 +248,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     print(json.dumps(comparison.as_json(), indent=2) if args.json else comparison)
     for output in comparison.failures:
-        limit = comparison.tolerances[output.name]
-        print(
-            f"{output.name} differs by {output.largest_difference:.2g}, past the tolerance {limit:.2g}", file=sys.stderr
-        )
+        print(f"{output.name} {', and '.join(comparison.objections(output))}", file=sys.stderr)
     return 1 if comparison.failures else 0
 
 

@@ -1,7 +1,7 @@
 """Finds out which of a signature's inputs take the token ids, the mask and the segments, and feeds them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ ROLES = {
     "mask": r"mask",
     "ids": r"(input|token|word)_ids|^ids$|^tokens$",
 }
+TEXT_ROLES = ("text", "second_text")
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,19 @@ class Inputs:
     roles: Mapping[str, str]
     example_input: str | None
 
+    @property
+    def takes_text(self) -> bool:
+        return "text" in self.roles.values()
+
     def fixed_size(self, axis: int) -> int | None:
         """The only batch size (axis 0) or length (axis 1) that the model takes, if there is one."""
         shapes = (self.specs[name].shape for name, role in self.roles.items() if role != "zeros")
+        if self.takes_text:
+            return (
+                None
+                if axis
+                else next((shape[0] if shape.rank else 1 for shape in shapes if shape.rank is not None), None)
+            )
         return next((shape[axis] for shape in shapes if shape.rank and shape[axis]), None)
 
     def feeds(self, batch: Batch) -> dict[str, np.ndarray]:
@@ -44,30 +55,65 @@ class Inputs:
 
     def _array(self, name: str, batch: Batch) -> np.ndarray:
         spec, role = self.specs[name], self.roles[name]
+        if role in TEXT_ROLES:
+            return self._strings(TEXT_ROLES.index(role), spec, batch)
         if role != "zeros":
             return getattr(batch, role).astype(spec.dtype.as_numpy_dtype, copy=False)
         declared = [None] if spec.shape.rank is None else spec.shape
         shape = [size or fitted for size, fitted in zip(declared, batch.ids.shape, strict=False)]
         return np.zeros(shape, spec.dtype.as_numpy_dtype)
 
+    def _strings(self, position: int, spec: tf.TensorSpec, batch: Batch) -> np.ndarray:
+        count = sum(role in TEXT_ROLES for role in self.roles.values())
+        rows = [(text,) if isinstance(text, str) else text for text in batch.texts]
+        if odd := next((row for row in rows if len(row) != count), None):
+            raise RefusalError(f"the model takes {'a pair of texts' if count == 2 else 'one text'}, not {odd!r:.80}")
+        rank = 1 if spec.shape.rank is None else spec.shape.rank
+        return np.array([row[position] for row in rows], object).reshape([-1, *[1] * rank][:rank])
+
 
 def find_inputs(signature: Signature, given: Mapping[str, str]) -> Inputs:
     """`given` states the role of inputs whose names do not tell."""
     specs = {name: tf.TensorSpec(tensor.shape, tensor.dtype) for name, tensor in signature.inputs.items()}
-    example_input = next((name for name, spec in specs.items() if spec.dtype == tf.string), None)
-    if example_input:
-        specs = _parsed_features(signature, example_input)
+    strings = sorted((name for name, spec in specs.items() if spec.dtype == tf.string), key=_text_order)
+    example_input = strings[0] if strings and not set(TEXT_ROLES) & set(given.values()) else None
+    if features := example_input and _parsed_features(signature, example_input):
+        specs = features
+    elif strings:
+        return _text_inputs(signature, specs, strings, given)
     roles = {name: given.get(name) or _role(name) or ("ids" if len(specs) == 1 else "") for name in specs}
-    counts = {role: list(roles.values()).count(role) for role in ("", *ROLES)}
-    if set(given) - set(specs) or counts[""] or counts["ids"] != 1 or max(counts["mask"], counts["segments"]) > 1:
-        raise RefusalError(
-            f"cannot tell what to feed the inputs of {signature.path} ({', '.join(specs)}): "
-            f"say so with --input ROLE=NAME, where ROLE is one of {', '.join(reversed(ROLES))}"
-        )
+    counts = {role: list(roles.values()).count(role) for role in ROLES}
+    is_unknown = set(given) - set(specs) or set(roles.values()) - set(ROLES)
+    if is_unknown or counts["ids"] != 1 or max(counts["mask"], counts["segments"]) > 1:
+        raise _unknown_roles(signature, specs, reversed(ROLES))
     for name, spec in specs.items():
         if roles[name] != "zeros" and spec.shape.rank not in (2, None):
             raise RefusalError(f"the input {name} of {signature.path} has the shape {spec.shape}, not [batch, length]")
     return Inputs(specs, roles, example_input)
+
+
+def _text_order(name: str) -> tuple[bool, str]:
+    return not re.search("query|question|premise|first", name.lower()), name
+
+
+def _text_inputs(
+    signature: Signature, specs: Mapping[str, tf.TensorSpec], strings: Sequence[str], given: Mapping[str, str]
+) -> Inputs:
+    """For a model that has its tokenizer inside."""
+    free_roles = (role for role in TEXT_ROLES if role not in given.values())
+    guessed = dict(zip((name for name in strings if name not in given), free_roles, strict=False))
+    roles = {name: given.get(name) or guessed.get(name) or _role(name) or "" for name in specs}
+    text_roles = sorted((role for role in roles.values() if role != "zeros"), reverse=True)
+    if set(given) - set(specs) or text_roles not in (["text"], list(TEXT_ROLES)):
+        raise _unknown_roles(signature, specs, ["text", "second_text", "zeros"])
+    return Inputs(specs, roles, None)
+
+
+def _unknown_roles(signature: Signature, names: Iterable[str], roles: Iterable[str]) -> RefusalError:
+    return RefusalError(
+        f"cannot tell what to feed the inputs of {signature.path} ({', '.join(names)}): "
+        f"say so with --input ROLE=NAME, where ROLE is one of {', '.join(roles)}"
+    )
 
 
 def _role(name: str) -> str | None:
@@ -85,9 +131,7 @@ def _parsed_features(signature: Signature, example_input: str) -> dict[str, tf.T
                     key: tf.TensorSpec([batch_size, *tf.TensorShape(shape)], dtype)
                     for key, shape, dtype in zip(_dense_keys(node, nodes), shapes, dtypes, strict=True)
                 }
-    raise RefusalError(
-        f"the input {example_input} of {signature.path} is raw text: export a model that takes token ids"
-    )
+    return {}
 
 
 def _dense_keys(parser: NodeDef, nodes: Iterable[NodeDef]) -> list[str]:

@@ -4,8 +4,10 @@ import argparse
 import math
 from pathlib import Path
 
-from model_modifier.evaluate.inputs import ROLES
+from model_modifier.evaluate.inputs import ROLES, TEXT_ROLES
 from model_modifier.evaluate.predictor import Wiring
+
+_ROLE_NAMES = (*reversed(ROLES), *TEXT_ROLES)
 
 
 def positive_int(text: str) -> int:
@@ -48,7 +50,7 @@ def add_wiring_flags(parser: argparse.ArgumentParser, tokenizer_flag: str = "--t
         action="append",
         default=[],
         metavar="ROLE=NAME",
-        help=f"what to feed an input: {', '.join(reversed(ROLES))}; may be repeated",
+        help=f"what to feed an input: {', '.join(_ROLE_NAMES)}; may be repeated",
     )
     group.add_argument(
         "--output", action="append", default=[], metavar="NAME", help="an output to read; may be repeated"
@@ -61,6 +63,6 @@ def wiring(args: argparse.Namespace) -> Wiring:
 
 def _role_and_name(text: str) -> tuple[str, str]:
     role, _, name = text.partition("=")
-    if role not in ROLES or not name:
-        raise argparse.ArgumentTypeError(f"{text!r} is not ROLE=NAME, with a ROLE of {', '.join(reversed(ROLES))}")
+    if role not in _ROLE_NAMES or not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not ROLE=NAME, with a ROLE of {', '.join(_ROLE_NAMES)}")
     return role, name

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -14,8 +15,11 @@ from tqdm import tqdm
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.inputs import find_inputs
 from model_modifier.evaluate.session import load_signature
+from model_modifier.evaluate.tables import Text
 from model_modifier.evaluate.tokens import Batch, Tokens, pad
 from model_modifier.model import Model, read_model
+
+Row = TypeVar("Row")
 
 EMBEDDING_NAME = re.compile(r"hidden|embed|pool|sequence_output|encoder_output|attention|^default$", re.IGNORECASE)
 SPAN_NAME = re.compile(r"start|(?<![a-z])end", re.IGNORECASE)
@@ -39,12 +43,13 @@ class Predictor:
         self._wiring = wiring or Wiring()
         self._signature = load_signature(model, self._wiring.signature, self._wiring.outputs)
         self._inputs = find_inputs(self._signature, self._wiring.roles)
-        self._pad_id, self._pads_left = pad_id, pads_left
+        self.pad_id, self.pads_left = pad_id, pads_left
         self.outputs: dict[str, tf.TensorShape] = {
             name: output.shape for name, output in self._signature.outputs.items()
         }
         self.batch_size = self._inputs.fixed_size(0)
         self.length = self._inputs.fixed_size(1)
+        self.takes_text = self._inputs.takes_text
         self.takes_mask = "mask" in self._inputs.roles.values()
 
     def max_length(self, asked: int | None, default: int) -> int:
@@ -83,8 +88,12 @@ class Predictor:
 
     def pad(self, rows: Sequence[Tokens], length: int | None = None) -> Batch:
         """Pads to the model's fixed shape, if it has one; spare rows repeat the first."""
-        spare = [rows[0]] * ((self.batch_size or 0) - len(rows))
-        return pad([*rows, *spare], self._pad_id, self.length or length, self._pads_left)
+        if self.takes_text:
+            raise RefusalError(f"{self.path} takes raw text, which only `compare` feeds: export a model that takes ids")
+        return pad(self._filled(rows), self.pad_id, self.length or length, self.pads_left)
+
+    def text_batch(self, texts: Sequence[Text]) -> Batch:
+        return Batch.of_texts(self._filled(texts))
 
     def call(self, batch: Batch, names: Sequence[str] = ()) -> dict[str, np.ndarray]:
         return self._signature(self._inputs.feeds(batch), names or self.outputs)
@@ -96,7 +105,7 @@ class Predictor:
         batch = self.pad(rows, length)
         outputs = {name: value[: len(rows)] for name, value in self.call(batch, names).items()}
         for name, value in outputs.items():
-            if self._pads_left and self._has_tokens(name, value, batch, 1):
+            if self.pads_left and self._has_tokens(name, value, batch, 1):
                 outputs[name] = np.stack([np.roll(part, len(row), 0) for part, row in zip(value, rows, strict=True)])
         return outputs
 
@@ -126,6 +135,9 @@ class Predictor:
             return value
         part = value.take(row, axis)
         return part.compress(batch.mask[row], axis) if self._has_tokens(name, value, batch, axis + 1) else part
+
+    def _filled(self, rows: Sequence[Row]) -> list[Row]:
+        return [*rows, *[rows[0]] * ((self.batch_size or 0) - len(rows))]
 
     def _has_tokens(self, name: str, value: np.ndarray, batch: Batch, axis: int) -> bool:
         fits = self._follows(name, value, axis, batch.mask.shape[1], self.length)

@@ -3,6 +3,7 @@
 A session runs every kind of model, and starts sooner than `tf.saved_model.load`, which rebuilds each traced function.
 """
 
+import importlib
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
 from model_modifier.errors import RefusalError
 from model_modifier.model import Graph, Model
+from model_modifier.model.calls import functions_reached
 from model_modifier.model.edges import tensors_of
 from model_modifier.model.frozen import loose_ends, set_up_nodes
+from model_modifier.model.op_defs import op_def
 from model_modifier.model.pruning import drop_uncalled_functions
 from model_modifier.model.sessions import unoptimized_config
 from model_modifier.settings import bert_ops
@@ -46,6 +49,7 @@ def load_signature(model: Model, name: str | None = None, outputs: Sequence[str]
     path = model.path
     graph = min(model.graphs, key=lambda graph: (graph.tags != ("serve",), "serve" not in graph.tags))
     input_tensors, output_tensors = _ends(path, graph, name)
+    _register_text_ops(path, graph)
     session = tf.compat.v1.Session(graph=tf.Graph(), config=_config(model))
     try:
         with session.graph.as_default():
@@ -72,6 +76,22 @@ def _ends(path: Path, graph: Graph, name: str | None) -> tuple[dict[str, str], d
     if name not in signatures:
         raise RefusalError(f"{path} has no signature {name!r}: give --signature one of [{', '.join(signatures)}]")
     return tensors_of(signatures[name].inputs), tensors_of(signatures[name].outputs)
+
+
+def _register_text_ops(path: Path, graph: Graph) -> None:
+    """A model that tokenises mostly does so with ops of tensorflow-text."""
+    functions = graph.functions()
+    called = (functions[name].node_def for name in functions_reached(graph, graph.graph_def.node))
+    ops = {node.op for nodes in (graph.graph_def.node, *called) for node in nodes} - functions.keys()
+    if unknown := sorted(op for op in ops if op_def(op) is None):
+        try:
+            importlib.import_module("tensorflow_text")
+        except ImportError as error:
+            version = ".".join(tf.__version__.split(".")[:2])
+            raise RefusalError(
+                f"{path} cannot be loaded: TensorFlow has no op {unknown[0]}. "
+                f"If it belongs to tensorflow-text, run `pip install 'tensorflow-text=={version}.*'`"
+            ) from error
 
 
 def _config(model: Model) -> tf.compat.v1.ConfigProto:

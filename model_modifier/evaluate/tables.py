@@ -13,6 +13,7 @@ from model_modifier.model.text_files import read_text
 Text = str | tuple[str, str]
 
 _DELIMITERS = "\t,;|"
+_HEADER_LINES = 10
 _SWALLOWED_ROW = re.compile(r"\n[^\t\n]+\t")
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"[^"\t]*(?:""[^"\t]*)*"(?![^\t\n])')
 
@@ -35,6 +36,12 @@ def read_texts(path: Path) -> list[Text]:
     if not texts:
         raise RefusalError(f"{path} holds no text")
     return texts
+
+
+def has_columns(path: Path, columns: Mapping[str, Sequence[str]]) -> bool:
+    """Whether one of the first lines is a header with these columns."""
+    lines = read_text(path).split("\n", _HEADER_LINES)[:_HEADER_LINES]
+    return next(_headers(lines, columns), None) is not None
 
 
 def read_table(path: Path, columns: Mapping[str, Sequence[str]]) -> list[Row]:
@@ -63,17 +70,23 @@ def read_table(path: Path, columns: Mapping[str, Sequence[str]]) -> list[Row]:
 
 def _find_header(path: Path, lines: list[str], columns: Mapping[str, Sequence[str]]) -> tuple[int, str, dict[str, int]]:
     """The header's index among the lines, its delimiter, and each column's position."""
+    for index, delimiter, found in _headers(lines, columns):
+        if sum(name is not None for name in found) > len(columns):
+            raise RefusalError(f"{path}:{index + 1}: two columns have the same meaning; remove one")
+        _check_titles(path, lines[:index], delimiter, len(columns))
+        return index, delimiter, {name: found.index(name) for name in columns}
+    expected = ", ".join(repr(headings[0]) for headings in columns.values())
+    raise RefusalError(f"{path}:1: expected a header with the columns {expected}")
+
+
+def _headers(lines: list[str], columns: Mapping[str, Sequence[str]]) -> Iterator[tuple[int, str, list[str | None]]]:
+    """Each line that names all of the columns, with its delimiter and the column that each cell names."""
     names = {_plain(heading): name for name, headings in columns.items() for heading in headings}
     for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
             found = [names.get(_plain(cell)) for cell in line.split(delimiter)]
             if set(found) >= set(columns):
-                if sum(name is not None for name in found) > len(columns):
-                    raise RefusalError(f"{path}:{index + 1}: two columns have the same meaning; remove one")
-                _check_titles(path, lines[:index], delimiter, len(columns))
-                return index, delimiter, {name: found.index(name) for name in columns}
-    expected = ", ".join(repr(headings[0]) for headings in columns.values())
-    raise RefusalError(f"{path}:1: expected a header with the columns {expected}")
+                yield index, delimiter, found
 
 
 def _check_titles(path: Path, lines: list[str], delimiter: str, width: int) -> None:

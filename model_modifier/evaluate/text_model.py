@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from model_modifier.errors import RefusalError
+from model_modifier.evaluate.labels import class_names
 from model_modifier.evaluate.predictor import Predictor
 from model_modifier.evaluate.spans import Window, make_windows, stack_span_logits
 from model_modifier.evaluate.squad import Question
 from model_modifier.evaluate.tables import Text
 from model_modifier.evaluate.tokens import Tokenizer, Tokens
-from model_modifier.model.text_files import read_json
 
 SQUAD_LENGTH = 384
 
@@ -36,10 +36,7 @@ class TextModel:
     encoder: str
 
     def class_names(self) -> list[str]:
-        """As in config.json; empty if that does not name them."""
-        config_file = self.folder / "config.json"
-        names = read_json(config_file).get("id2label", {}) if config_file.is_file() else {}
-        return [names[index] for index in sorted(names, key=int)]
+        return class_names(self.folder)
 
     def encode(self, texts: Sequence[Text], length: int | None = None) -> list[Tokens]:
         return self.tokenizer.encode(texts, self.predictor.max_length(length, self.tokenizer.max_length))

@@ -30,11 +30,17 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Batch:
-    """Three int32 arrays of shape [batch, length]."""
+    """Three int32 arrays of shape [batch, length]. For a model that tokenises, they are empty beside `texts`."""
 
     ids: np.ndarray
     mask: np.ndarray
     segments: np.ndarray
+    texts: Sequence[Text] = ()
+
+    @classmethod
+    def of_texts(cls, texts: Sequence[Text]) -> "Batch":
+        empty = np.zeros((len(texts), 0), np.int32)
+        return cls(empty, empty, empty, texts)
 
 
 def pad(rows: Sequence[Tokens], pad_id: int, length: int | None = None, left: bool = False) -> Batch:

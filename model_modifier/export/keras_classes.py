@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -54,6 +55,7 @@ def import_transformers() -> tuple[ModuleType, ModuleType]:
     # Keras warns about each dropout layer and each function that it saves.
     for logger in ("tensorflow", "absl"):
         logging.getLogger(logger).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"The initializer \w+ is unseeded")  # Loaded weights replace what it draws.
     try:
         import tf_keras
         import transformers
@@ -79,7 +81,9 @@ def _load_model(source: Source, head: str | None, seed: int = 0, **config_change
         model_class = getattr(transformers, "TFAutoModel" + HEADS[head])
         model, loaded = model_class.from_pretrained(**source.where, config=config, output_loading_info=True)
     except Exception as error:  # A missing class, file or library, or weights that do not fit.
-        raise RefusalError(re.split(r"(?<=\w)\. | for this kind", first_line(error))[0]) from error
+        has_no_class = re.match("Unrecognized configuration|The checkpoint you are trying", first_line(error))
+        cause = f"transformers {transformers.__version__} has no TensorFlow class for it"
+        raise RefusalError(cause if has_no_class else first_line(error)) from error
     report_missing([name for name in loaded["missing_keys"] if head != "none" or "decoder" not in name])
     return model
 

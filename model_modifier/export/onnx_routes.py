@@ -73,10 +73,11 @@ def _onnx_file(plan: Plan, scratch: Path) -> Path:
     if source.is_onnx_file:
         return Path(source.name)
     for name in _REPOSITORY_FILES:
-        # ONNX follows no link to a file of weights, and the Hub's cache is made of links.
-        folder = source.folder if Path(source.name).is_dir() else source.download([name, f"{name}?data*"], scratch)
-        if (folder / name).is_file():
-            return folder / name
+        if Path(source.name, name).is_file():
+            return Path(source.name, name)
+        if not Path(source.name).is_dir() and source.has_on_hub(name):
+            # ONNX follows no link to a file of weights, and the Hub's cache is made of links.
+            return source.download([name, f"{name}?data*"], scratch) / name
     raise RefusalError(f"it has none of {', '.join(_REPOSITORY_FILES)}")
 
 

@@ -72,6 +72,12 @@ class Source:
         except _HUB_ERRORS as error:
             raise RefusalError(f"cannot download {self.name}: {first_line(error)}") from error
 
+    def has_on_hub(self, name: str) -> bool:
+        try:
+            return name in huggingface_hub.list_repo_files(self.name, revision=self.revision)
+        except _HUB_ERRORS as error:
+            raise RefusalError(f"cannot list the files of {self.name}: {first_line(error)}") from error
+
     def settings(self, name: str) -> dict[str, Any]:
         """One of its JSON files; empty if it has none of that name."""
         settings = read_json(self.folder / name) if (self.folder / name).is_file() else {}

@@ -32,7 +32,7 @@ _OTHER_FORMATS = {
     "*.meta": _CHECKPOINT_ADVICE,
     "*.data-*-of-*": _CHECKPOINT_ADVICE,
     "checkpoint": _CHECKPOINT_ADVICE,
-    "*.onnx": "holds an ONNX model. Use the TensorFlow model that it was converted from",
+    "*.onnx": "holds an ONNX model. Export a SavedModel with `python util/export_hub_model.py FILE -o DIR`",
     "*.tflite": "holds a TensorFlow Lite model. Use the SavedModel that it was converted from",
 }
 

@@ -58,3 +58,4 @@ def test_a_reduced_precision_keeps_minilms_embeddings(sst2, conversion):
     name, variant = "sentence-transformers/all-MiniLM-L6-v2", hub.Variant(pooling="mean")
     comparison = compare(hub.export(name, variant=variant), locate(name, conversion, variant), sst2.texts)
     assert comparison.outputs[0].mean_cosine >= 0.999
+    assert not comparison.failures

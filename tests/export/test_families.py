@@ -18,7 +18,7 @@ def run(export, inputs):
     ("name", "route"),
     [
         *((name, "onnx") for name in FAMILIES),
-        pytest.param("t5", "keras", marks=pytest.mark.filterwarnings("ignore:The initializer")),
+        ("t5", "keras"),
         pytest.param(
             "qwen3", None, marks=[pytest.mark.slow, pytest.mark.skipif(not has_pytorch(), reason="no PyTorch")]
         ),
