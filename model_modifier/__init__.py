@@ -1,9 +1,11 @@
 """Importing this package registers BertOp with TensorFlow."""
 
-from model_modifier.ops import kernel_path, op_library_path
+from model_modifier.startup import import_tensorflow
 
-# isort: split
-from model_modifier.model.keras import register_loading_hook
+import_tensorflow()
+
+from model_modifier.model.keras import register_loading_hook  # noqa: E402
+from model_modifier.op.library import kernel_path, op_library_path  # noqa: E402
 
 register_loading_hook()
 

@@ -21,7 +21,7 @@ from model_modifier.evaluate.predictor import Predictor, Wiring, progress_bar
 from model_modifier.evaluate.tables import Text
 from model_modifier.evaluate.tokens import Batch, Tokenizer
 from model_modifier.model import read_model
-from model_modifier.settings import settings_of
+from model_modifier.op.node import precisions_in
 
 FP32_TOLERANCE = 1e-3
 # int8 and bfloat16 err in proportion to the values, so their default is a share of an output's largest value.
@@ -113,7 +113,7 @@ def compare(
 ) -> Comparison:
     """Gives each batch to both models in turn, so that they meet the same load. Padded positions are not compared."""
     stored = {"original": read_model(original), "fused": read_model(fused)}
-    is_reduced = any(each.quantization or each.bfloat16 for model in stored.values() for each in settings_of(model))
+    is_reduced = any(precisions_in(model) - {"fp32"} for model in stored.values())
     if labels is not None and len(labels) != len(texts):
         raise RefusalError(f"there are {len(labels)} labels for {len(texts)} texts: give one for each")
     models = {label: Predictor(model, wiring) for label, model in stored.items()}

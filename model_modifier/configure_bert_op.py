@@ -4,33 +4,25 @@ import argparse
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
 
 from model_modifier import cli
 from model_modifier.errors import RefusalError
-from model_modifier.model import Model, check_destination, read_model, write_in_place, write_model
-from model_modifier.op import calibration
+from model_modifier.model import check_destination, read_model, write_in_place, write_model
+from model_modifier.op.changes import Changes, apply_changes
 from model_modifier.op.compact import compact
 from model_modifier.op.expectations import Expectations
-from model_modifier.op.summary import Description
+from model_modifier.op.node import OP, bert_ops, description_of
+from model_modifier.op.settings import Settings
+from model_modifier.op.summary import Summary
 from model_modifier.op.validation import validate
-from model_modifier.settings import DEFAULTS, OP, Settings, apply_settings, bert_ops
+
+__all__ = ["Changes", "configure"]
 
 log = logging.getLogger("model_modifier.configure_bert_op")
 Options = TypeVar("Options", Settings, Expectations)
-
-
-@dataclass(frozen=True)
-class Changes:
-    settings: Settings = field(default_factory=Settings)
-    reset: bool = False
-    """Go back to the defaults first."""
-    calibrate: bool | None = None
-    quant_factors_path: Path | None = None
-    """The file to record into while calibrating, and otherwise the file to build into the model."""
-    compact: bool = False
 
 
 def configure(
@@ -41,7 +33,7 @@ def configure(
     force: bool = False,
     expected: Expectations | None = None,
     op_library: Path | None = None,
-) -> list[Description]:
+) -> list[Summary]:
     """Changes the model, in place unless `output` is given, and describes each distinct BertOp in it."""
     changes = changes or Changes()
     model = read_model(path)
@@ -56,7 +48,7 @@ def configure(
     (expected or Expectations()).check(model)
 
     before = [node.SerializeToString(deterministic=True) for node in nodes]
-    _change(model, changes)
+    apply_changes(model, changes)
     changed = sum(node.SerializeToString(deterministic=True) != old for node, old in zip(nodes, before, strict=True))
     if changed:
         validate(nodes, op_library)
@@ -67,24 +59,7 @@ def configure(
         write_model(model, output, force=force)
     elif changed:
         write_in_place(model)
-    return list(dict.fromkeys(Description.of(node) for node in bert_ops(model)))
-
-
-def _change(model: Model, changes: Changes) -> None:
-    if changes.reset:
-        calibration.forget(model)
-    apply_settings(model, changes.settings.over(DEFAULTS) if changes.reset else changes.settings)
-
-    recording = next(filter(None, map(calibration.recording_into, bert_ops(model))), None)
-    file = changes.quant_factors_path or recording
-    if changes.calibrate or (recording and changes.calibrate is None and changes.quant_factors_path):
-        if file is None:
-            raise RefusalError("Calibration needs a file to record into. Name one with -p FILE.")
-        calibration.start_recording(model, file)
-    elif changes.calibrate is False or changes.quant_factors_path:
-        if file and (changes.quant_factors_path or file.exists()):
-            calibration.build_in(model, file)
-        calibration.stop_recording(model)
+    return list(dict.fromkeys(Summary.of(description_of(node)) for node in bert_ops(model)))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -156,7 +131,7 @@ def _add_switch(group: argparse._ArgumentGroup, name: str, letter: str | None, m
 
 
 def _gather(kind: type[Options], arguments: argparse.Namespace) -> Options:
-    return kind(**{each.name: getattr(arguments, each.name) for each in fields(kind)})
+    return kind(**{field.name: getattr(arguments, field.name) for field in fields(kind)})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -164,7 +139,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("model_modifier").setLevel(arguments.log)
     settings = _gather(Settings, arguments)
-    descriptions = configure(
+    summaries = configure(
         arguments.model,
         Changes(settings, arguments.reset, arguments.calibrate, arguments.quant_factors_path, arguments.compact),
         output=arguments.output,
@@ -172,7 +147,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         expected=_gather(Expectations, arguments),
         op_library=arguments.bert_op_lib,
     )
-    print(*descriptions, sep="\n\n")
+    print(*summaries, sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from model_modifier.model import Graph, Model, entry_points, read_model
 from model_modifier.model.calls import functions_reached
 from model_modifier.model.edges import node_of
 from model_modifier.normal.form import NormalForm
-from model_modifier.settings import bert_ops
+from model_modifier.op.node import bert_ops
 
 
 def extract_pattern(

@@ -1,1 +1,1 @@
-"""The built-in recipe, and what BertOp needs beyond a match: runs of layers, weight views, and which rows are read."""
+"""The built-in recipes, and the way from their matches to a BertOp: layers, embeddings, masks, head and rows."""

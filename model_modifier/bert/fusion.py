@@ -1,116 +1,180 @@
-"""Replaces each run of matched layers in a body by one BertOp."""
+"""Replaces each run of matched layers in a body, with what can be proved around it, by one BertOp."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-
-from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+from dataclasses import dataclass
 
 from model_modifier.bert.check import trial_of
-from model_modifier.bert.layers import Layer
-from model_modifier.bert.node import emit_bert_op
-from model_modifier.bert.trimming import trim_rows
+from model_modifier.bert.draft import Parameter, parts_of
+from model_modifier.bert.layers import Layer, join_runs, read_layer
+from model_modifier.bert.names import hide_changed
+from model_modifier.bert.plan import Plan
+from model_modifier.bert.report import Encoder
+from model_modifier.errors import RefusalError
 from model_modifier.graph.body import SHAPE_READERS, Body, Node, Tensor, reachable
-from model_modifier.graph.edit import data_ends, substitute
+from model_modifier.graph.edit import anchors, data_ends, redirected, substitute
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.recipes import CheckedRecipe
-from model_modifier.normal.emit import Emitter
+from model_modifier.match.search import search_body
+from model_modifier.model.saver import REFERENCE_OPS
+from model_modifier.normal.emit import Emitter, Lengths
 from model_modifier.normal.form import NormalForm
-from model_modifier.report import Encoder
-from model_modifier.settings import DEFAULTS, Settings, precision_name, precisions, rows_read
+from model_modifier.op.precision import PrecisionCheck
+from model_modifier.op.settings import Settings
+from model_modifier.rewrite.target import Ledger
 from model_modifier.verify.check import NumericCheck
+from model_modifier.verify.stored_values import is_stored
+
+_NEAR_MISS = 4
+"""A residual sum and a dense layer get this far, so an attempt that gets further is worth a mention."""
 
 
 @dataclass(frozen=True)
-class _Fused:
-    run: Sequence[Layer]
-    op: Node
-    errors: Sequence[float]
+class BertTarget:
+    recipe: CheckedRecipe
+    settings: Settings
+    check: NumericCheck | None
+    precision_check: PrecisionCheck
 
-
-class Fusion:
-    def __init__(self, body: Body, form: NormalForm, recipe: CheckedRecipe, settings: Settings) -> None:
-        self._body = body
-        self._form = form
-        self._recipe = recipe
-        self._settings = settings
-        self._emitter = Emitter(body, form)
-        self._fused: list[_Fused] = []
-        self._replacements: dict[Node, Tensor] = {}
-
-    def add(self, run: Sequence[Layer], check: NumericCheck | None) -> None:
-        """Raises `UnsupportedError` if the run's tensors cannot be laid out as the op needs them."""
-        op = emit_bert_op(self._emitter, self._form, run)
-        self._settings.apply(op.stored)
-        self._recipe.validate(op)
-        results = {each.node: self._in_place_of(each, op, run) for each in run[-1].occurrence.results}
-        errors = []
-        if check:
-            is_reduced = set(precisions(op.stored)) != {"fp32"}
-            variants = [DEFAULTS, *[Settings(skip_padding=False, max_seq_len=0)] * is_reduced]
-            original = run[-1].occurrence.results[0]
-            tensors = [self._in_place_of(original, _with_settings(op, each), run) for each in variants]
-            errors = check.errors(trial_of(self._form, run, tensors))
-        self._fused.append(_Fused(run, op, errors))
-        self._replacements |= results
-
-    def commit(self) -> list[Encoder]:
-        if not self._fused:
+    def reference_weights(self, body: Body) -> list[str]:
+        if not any(node.op in REFERENCE_OPS for node in body.nodes):
             return []
-        substitute(self._body, self._replacements | dict(self._shape_readers()))
-        ops = [each.op for each in self._fused]
-        trim_rows(self._body, ops)
-        if not self._body.is_session:
-            # A caller's next write of a variable waits for a function's effects, and not for its results.
-            self._body.effects += (op for op in ops if DT_RESOURCE in op.attr("weight_types").list.type)
-        return list(map(_described, self._fused))
+        plans = self._plan(body, *self._runs(body, Ledger()), Ledger(), has_extras=True)
+        weights = (parameter.tensor.node for plan in plans for parameter in parts_of(plan.draft, Parameter))
+        return [node.name for node in reachable(weights, Node.producers) if node.op in REFERENCE_OPS]
 
-    def _in_place_of(self, result: Tensor, op: Node, run: Sequence[Layer]) -> Tensor:
-        near = self._form.source(run[0].input.term).tensor
-        return self._emitter.scattered(op.output, run[-1].occurrence.slots, 3, self._form.value(result), near)
+    def rewrite(self, body: Body, ledger: Ledger) -> None:
+        form, runs = self._runs(body, ledger)
+        plans = self._plan(body, form, runs, ledger, has_extras=True)
+        try:
+            errors = self._errors(form, plans)
+        except RefusalError as refusal:
+            plans = self._plan(body, form, runs, Ledger(), has_extras=False)
+            errors = self._errors(form, plans)
+            ledger.left.append(f"The embeddings, the masks and the head stay in TensorFlow. With them: {refusal}")
+        if plans:
+            ops = [self._written(plan, error, ledger) for plan, error in zip(plans, errors, strict=True)]
+            _commit(body, plans, ops)
+        if rank := form.shapes.assumed_rank:
+            ledger.notes.append(
+                f"The graph does not state the rank of every input, so those were taken to have {rank} axes. "
+                "If one has not, BertOp will refuse it: state its shape in the graph, and run `replace` again."
+            )
 
-    def _shape_readers(self) -> Iterator[tuple[Node, Tensor]]:
-        """A mask may be built from the shape of the scores, say. That alone must not keep the old layers running."""
-        owners = {node: each for each in self._fused for layer in each.run for node in layer.occurrence.nodes}
+    def _runs(self, body: Body, ledger: Ledger) -> tuple[NormalForm, list[list[Layer]]]:
+        form, findings = search_body(body, self.recipe.pattern.root)
+        ledger.record(findings, "layer")
+        layers = []
+        for occurrence in findings.occurrences:
+            with ledger.or_left(occurrence, "layer"):
+                layers.append(read_layer(form, self.recipe, occurrence))
+        miss = findings.miss
+        is_elsewhere = miss and not any(miss.term.origin in found.nodes for found in findings.occurrences)
+        if layers and miss and is_elsewhere and miss.progress > _NEAR_MISS:
+            ledger.left.append(f"Something like a layer stays in TensorFlow. The match stopped {miss}.")
+        return form, join_runs(form, layers)
 
-        def owner(node: Node) -> _Fused | None:
-            if node.op not in SHAPE_READERS or node.is_fed or len(node.inputs) != 1:
-                return None
-            return None if node.inputs[0].node in self._replacements else owners.get(node.inputs[0].node)
+    def _plan(
+        self, body: Body, form: NormalForm, runs: Sequence[Sequence[Layer]], ledger: Ledger, *, has_extras: bool
+    ) -> list[Plan]:
+        """Leaves the body as it is."""
+        emitter, plans = Emitter(body, form), []
+        for run in runs:
+            with ledger.or_left(run[-1].occurrence, "layer"):
+                asserting = body.behind([run[-1].occurrence.results[0].node]) if body.is_session else form.nodes
+                plans.append(Plan(form, emitter, run, has_extras, asserting))
+        if not plans:
+            return []
+        stand_ins = {node: tensor for plan in plans for node, tensor in plan.stand_ins.items()}
+        layers = {node: plan for plan in plans for layer in plan.run for node in layer.occurrence.nodes}
+        with redirected(body, stand_ins | dict(_shape_readers(body, stand_ins, layers))) as fused:
+            encoders = [plan.stand_in for plan in plans]
+            later = NormalForm(fused.nodes, _fetched(fused), trusted=reachable(encoders, Node.predecessors))
+            later_emitter, too_late = Emitter(fused, later, scope="fused/head"), fused.after(encoders)
+            ends = [*data_ends(fused), *anchors(fused)]
+            for plan in plans:
+                can_feed = _feeders(fused, plan.stand_in, too_late)
+                plan.finish(later, later_emitter, ends, fused.after([plan.stand_in]), can_feed)
+        return plans
 
-        def producers(node: Node) -> Iterator[Node]:
-            if node in self._replacements:
-                yield self._replacements[node].node
-            elif not owner(node):
-                yield from node.producers()
+    def _errors(self, form: NormalForm, plans: Sequence[Plan]) -> list[float | None]:
+        """Checks each node as it will be written, but in fp32 and without what the user states about padding."""
+        if self.check is None:
+            return [None] * len(plans)
+        errors: list[float | None] = []
+        for plan in plans:
+            op = plan.wired.emit(plan.emitter, plan.wired.description)
+            others = (output.tensor.node for other in plans if other is not plan for output in other.outputs)
+            trial = trial_of(form, plan, plan.replacements(op), others)
+            errors.append(self.check.error(trial) if trial.results else None)
+        return errors
 
-        for node in reachable(data_ends(self._body), producers):
-            if fused := owner(node):
-                captured, source = fused.run[0].input, fused.op.inputs[0]
-                lengths = {size: (source, slot) for size, slot in zip(captured.term.sizes, captured.slots, strict=True)}
-                with suppress(UnsupportedError):
-                    if node not in reachable([source.node], Node.producers):
-                        yield node, self._emitter.shape_reader(node, lengths)
+    def _written(self, plan: Plan, error: float | None, ledger: Ledger) -> Node:
+        description, weights, verdict = self.settings.applied_to(plan.wired.description), plan.wired.weights, None
+        is_reduced = self.settings.quantization or self.settings.bfloat16
+        if self.check and is_reduced and all(map(is_stored, weights)):
+            verdict = self.precision_check.judge(description, self.check.values.of(weights))
+        if verdict:
+            description = verdict.settings.applied_to(description)
+            ledger.notes += filter(None, [verdict.note])
+        ledger.changes.append(Encoder.of(description, error, verdict.error if verdict else None))
+        return plan.wired.emit(plan.emitter, description)
 
 
-def _with_settings(op: Node, settings: Settings) -> Node:
-    stored = NodeDef(op=op.op, attr=op.stored.attr)
-    settings.apply(stored)
-    return replace(op, stored=stored)
+def _commit(body: Body, plans: Sequence[Plan], ops: Sequence[Node]) -> None:
+    replacements = {
+        node: tensor for plan, op in zip(plans, ops, strict=True) for node, tensor in plan.replacements(op).items()
+    }
+    inside = {node: plan for plan in plans for node in plan.inside}
+    checks = [node for plan in plans for node in plan.checks]
+    readers = dict(_shape_readers(body, replacements, inside, skipped=checks))
+    substitute(body, replacements | readers, dropped=checks)
+    if body.is_session:
+        hide_changed(body, set(inside) - set(replacements), plans)
 
 
-def _described(fused: _Fused) -> Encoder:
-    op = fused.op
-    error, precision_error, *_ = *fused.errors, None, None
-    return Encoder(
-        layers=len(fused.run),
-        **{name: op.attr(name).i for name in ("hidden_size", "num_heads", "head_size", "intermediate_size")},
-        activation=op.attr("activation").s.decode(errors="replace"),
-        norm_first=op.attr("norm_first").b,
-        masks=tuple(mask.kind for mask in fused.run[0].masks),
-        precision=precision_name(precisions(op.stored)),
-        rows=rows_read(op.stored),
-        error=error,
-        precision_error=precision_error,
-    )
+def _shape_readers(
+    body: Body, replacements: Mapping[Node, Tensor], owners: Mapping[Node, Plan], skipped: Sequence[Node] = ()
+) -> Iterator[tuple[Node, Tensor]]:
+    """A mask may be built from the shape of the scores, say. That alone must not keep the old nodes running."""
+
+    def owner(node: Node) -> Plan | None:
+        if node.op not in SHAPE_READERS or node.is_fed or len(node.inputs) != 1:
+            return None
+        return None if node.inputs[0].node in replacements else owners.get(node.inputs[0].node)
+
+    def producers(node: Node) -> Iterator[Node]:
+        if node in replacements:
+            yield replacements[node].node
+        elif not owner(node) and node not in skipped:
+            yield from node.producers()
+
+    for node in reachable(data_ends(body), producers):
+        if (plan := owner(node)) and plan.form.shapes.has_shape(node.inputs[0]):
+            lengths: Lengths = plan.shaped_input[1]
+            sources = (tensor.node for tensor, _ in lengths.values())
+            with suppress(UnsupportedError):
+                if node not in reachable(sources, Node.producers):
+                    yield node, plan.emitter.shape_reader(node, lengths)
+
+
+def _feeders(body: Body, op: Node, too_late: set[Node]) -> Callable[[Node], bool]:
+    """Tells which nodes the op may wait for. A session must not need more placeholders for a fetch than it did."""
+    if not body.is_session:
+        return lambda node: node not in too_late
+    needed, fetches = reachable([op], Node.predecessors), body.after([op]).intersection(anchors(body))
+
+    def can_feed(node: Node) -> bool:
+        behind = (source for source in reachable([node], Node.predecessors) if source not in needed)
+        new = (source for source in behind if not source.is_pure and not is_stored(source.output))
+        return node not in too_late and all(fetches <= body.after([source]) for source in new)
+
+    return can_feed
+
+
+def _fetched(body: Body) -> list[Tensor]:
+    """A node that must keep its name must keep all of its outputs too."""
+    if not body.is_session:
+        return list(body.outputs.values())
+    named = [*body.pinned, *(tensor.node for tensor in body.outputs.values())]
+    return [*body.outputs.values(), *(tensor for node in named for tensor in node.outputs)]

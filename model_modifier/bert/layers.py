@@ -4,25 +4,28 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from model_modifier.bert.draft import Draft, Parameter
 from model_modifier.graph.body import Tensor
 from model_modifier.graph.unsupported import UnsupportedError
-from model_modifier.match.outcomes import Captured
-from model_modifier.match.pattern_pb2 import Capture
+from model_modifier.match.outcomes import Bindings, Captured, SizeOf
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.match.search import Occurrence
 from model_modifier.normal.emit import FLOAT
 from model_modifier.normal.form import NormalForm
 from model_modifier.normal.terms import Term
-from model_modifier.settings import OP
+from model_modifier.op import format_1
+from model_modifier.op.node import OP
 from model_modifier.shapes.sizes import known
 
-PARAMETER_RANKS = (3, 2, 3, 2, 3, 2, 3, 1, 1, 1, 2, 1, 2, 1, 1, 1)
-_NO_LABEL = AttrValue()
+_NEEDED = {
+    "input",
+    *(f"{part}_kernel" for part in ("query", "key", "value", "attention", "intermediate", "output")),
+}
 
 
 @dataclass(frozen=True)
@@ -33,37 +36,62 @@ class Mask:
     is_negated: bool
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """A strided view of a tensor, counted in its elements."""
-
-    tensor: Tensor
-    shape: tuple[int, ...]
-    offset: int
-    strides: tuple[int, int, int]
-
-
 @dataclass(frozen=True, eq=False)
 class Layer:
     occurrence: Occurrence
     input: Captured
+    hidden_size: int
     masks: tuple[Mask, ...]
-    parameters: tuple[Parameter | None, ...]
-    target: NodeDef
-    """With the attributes that the recipe binds."""
+    draft: Draft
+    """All of its description but the masks, which layers share."""
+
+
+class Captures:
+    """A match's bindings, as the fields of a description."""
+
+    def __init__(self, form: NormalForm, bindings: Bindings) -> None:
+        self._form = form
+        self._bindings = bindings
+        self.unread = {name for name, value in bindings.items() if isinstance(value, Captured) and name != "input"}
+
+    def parameter(self, name: str, rank: int) -> Parameter | None:
+        self.unread.discard(name)
+        captured = self._bindings.get(name)
+        return captured and Parameter.of(self._form, captured, rank)
+
+    def dense(self, part: str, inputs: int = 1, outputs: int = 1) -> Draft:
+        """`inputs` and `outputs` count the kernel's axes."""
+        kernel, bias = self.parameter(f"{part}kernel", inputs + outputs), self.parameter(f"{part}bias", outputs)
+        return {"kernel": kernel, "bias": bias}
+
+    def norm(self, part: str) -> Draft:
+        scale, shift = (self.parameter(part + name, 1) for name in ("scale", "shift"))
+        return {"epsilon": self.number(f"{part}epsilon", least=0), "scale": scale, "shift": shift}
+
+    def number(self, name: str, least: float = -math.inf) -> float:
+        number = float(self.label(name))
+        if not math.isfinite(number) or number < least:
+            raise UnsupportedError(f"its {name} is {number:.6g}, which BertOp does not take")
+        return number
+
+    def size(self, name: str) -> int:
+        return int(self.label(name)) if name in self._bindings else known(self._bindings.get(SizeOf(name), 1))
+
+    def label(self, name: str, default: Any = None) -> Any:
+        value = self._bindings.get(name, default)
+        if value is None:
+            raise UnsupportedError(f"the recipe does not say what its `{name}` is")
+        if not isinstance(value, AttrValue):
+            return value
+        return value.s.decode(errors="replace") if value.HasField("s") else getattr(value, value.WhichOneof("value"))
 
 
 def check_target(recipe: CheckedRecipe) -> None:
-    """A recipe for BertOp describes one layer, as `recipes/bert_op.textproto` does."""
-    if recipe.target.op != OP:
-        return
-    names, pattern = list(recipe.target.input), recipe.pattern
-    captures = [pattern.captures.get(name) for name in names[:1] + names[2:]]
-    ranks = tuple(len(each.size) if each and each.kind != Capture.NUMBER else None for each in captures)
-    if ranks != (3, *PARAMETER_RANKS) or names[1] not in pattern.lists or pattern.root.rank != 3:
+    """A recipe for BertOp describes one layer."""
+    has_captures = recipe.pattern.captures.keys() >= _NEEDED or format_1.capture_names(recipe)
+    if recipe.target.op == OP and not (has_captures and recipe.pattern.root.rank == 3):
         raise recipe.refusal(
-            "a BertOp must read a layer's input, its list of masks and its sixteen parameters, "
-            "as util/fused_bert_node_def.pbtxt does"
+            "a BertOp needs a layer's input and its parameters, captured under the names of the built-in pattern"
         )
 
 
@@ -72,20 +100,47 @@ def read_layer(form: NormalForm, recipe: CheckedRecipe, occurrence: Occurrence) 
     dtype = occurrence.results[0].dtype
     if dtype != FLOAT:
         raise UnsupportedError(f"it computes in {tf.as_dtype(dtype).name}, and BertOp takes float32")
-    layer_input, records, *parameters = map(occurrence.bindings.get, recipe.target.input)
+    bindings = _named_bindings(recipe, occurrence.bindings)
+    layer_input = bindings.get("input")
     if not isinstance(layer_input, Captured) or layer_input.term.sizes != _permuted(occurrence, layer_input):
         raise UnsupportedError("its result does not have the shape of its input")
-    target = recipe.bound_target(occurrence.bindings)
-    for name, attr in target.attr.items():
-        if not math.isfinite(attr.f) or (name.endswith("epsilon") and attr.f < 0):
-            raise UnsupportedError(f"its {name} is {attr.f:.6g}, which BertOp does not take")
-    return Layer(
-        occurrence,
-        layer_input,
-        tuple(map(_mask, records or ())),
-        tuple(each and _parameter(form, each) for each in parameters),
-        target,
-    )
+    captures = Captures(form, bindings)
+    draft = _describe(captures)
+    if captures.unread:
+        raise UnsupportedError(f"BertOp has no use for its `{min(captures.unread)}`")
+    masks = tuple(_mask(form, record) for record in bindings.get("masks") or ())
+    return Layer(occurrence, layer_input, captures.size("hidden"), masks, draft)
+
+
+def _describe(captures: Captures) -> Draft:
+    place = "norm_before" if captures.label("norm_first", False) else "norm_after"
+    attention = {
+        "heads": captures.size("heads"),
+        "head_size": captures.size("head_size"),
+        "scale": captures.number("scale"),
+        **{part: captures.dense(f"{part}_", outputs=2) for part in ("query", "key", "value")},
+        "output": captures.dense("attention_", inputs=2),
+        place: captures.norm("attention_"),
+    }
+    feed_forward = {
+        "size": captures.size("intermediate"),
+        "up": captures.dense("intermediate_"),
+        "activation": captures.label("activation"),
+        "down": captures.dense("output_"),
+        place: captures.norm("output_"),
+    }
+    return {"attention": attention, "feed_forward": feed_forward}
+
+
+def _named_bindings(recipe: CheckedRecipe, bindings: Bindings) -> Bindings:
+    """Under the names of the built-in pattern. What the target states holds over what the pattern found."""
+    if names := format_1.capture_names(recipe):
+        others = {name: value for name, value in bindings.items() if not isinstance(value, Captured)}
+        named = others | {name: bindings.get(own) for name, own in names.items()}
+    else:
+        named = dict(bindings)
+    stated = recipe.bound_target(bindings).attr
+    return named | {format_1.TARGET_ATTRIBUTES.get(name, name): stated[name] for name in stated}
 
 
 def _permuted(occurrence: Occurrence, captured: Captured) -> tuple | None:
@@ -93,28 +148,19 @@ def _permuted(occurrence: Occurrence, captured: Captured) -> tuple | None:
     return tuple(map(sizes.get, captured.slots)) if len(sizes) == len(captured.slots) else None
 
 
-def _mask(record: Mapping) -> Mask:
-    tensors = [each for each in record.values() if isinstance(each, Captured)]
+def _mask(form: NormalForm, record: Mapping) -> Mask:
+    tensors = [value for value in record.values() if isinstance(value, Captured)]
     if len(tensors) != 1 or max(tensors[0].slots, default=0) > 3:
         raise UnsupportedError("each of its masks must be one tensor over batch, heads, queries and keys")
-    value = next((each for each in record.values() if isinstance(each, float)), 1.0)
-    kind, negated = (
-        each if isinstance(each, AttrValue) else _NO_LABEL for each in map(record.get, ("kind", "negated"))
-    )
-    return Mask(tensors[0], kind.s.decode(errors="replace"), value, negated.b)
-
-
-def _parameter(form: NormalForm, captured: Captured) -> Parameter:
-    view = form.source(captured.term)
-    shape = tuple(map(known, form.shapes.shape(view.tensor)))
-    spans = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    strides = {slot: spans[dim] * known(stride) for slot, (dim, stride) in zip(captured.slots, view.steps, strict=True)}
-    offset = sum(span * each for span, each in zip(spans, view.offsets, strict=True))
-    return Parameter(view.tensor, shape, offset, (strides.get(0, 0), strides.get(1, 0), strides.get(2, 0)))
+    value = next((value for value in record.values() if isinstance(value, float)), 1.0)
+    if math.isnan(value):
+        raise UnsupportedError("one of its masks is NaN")
+    labels = Captures(form, dict(record))
+    return Mask(tensors[0], labels.label("kind"), value, labels.label("negated", False))
 
 
 def join_runs(form: NormalForm, layers: Sequence[Layer]) -> list[list[Layer]]:
-    """A run is cut where the layers differ, and where something else reads one's result."""
+    """A run is cut where something else reads a layer's result."""
     holders: dict[Term, list[Tensor]] = defaultdict(list)
     for tensor, value in form.computed():
         holders[value.term].append(tensor)
@@ -122,16 +168,12 @@ def join_runs(form: NormalForm, layers: Sequence[Layer]) -> list[list[Layer]]:
     ending_in: dict[Term, list[Layer]] = {}
     for layer in layers:
         run = ending_in.pop(layer.input.term, None)
-        if run is None or not _continues(run[-1], layer) or _is_read(form, holders[layer.input.term], layer):
+        continues = run is not None and run[-1].occurrence.slots == layer.input.slots
+        if run is None or not continues or _is_read(form, holders[layer.input.term], layer):
             runs.append(run := [])
         run.append(layer)
         ending_in[layer.occurrence.term] = run
     return runs
-
-
-def _continues(previous: Layer, layer: Layer) -> bool:
-    has_same_layout = previous.occurrence.slots == layer.input.slots
-    return has_same_layout and previous.masks == layer.masks and previous.target == layer.target
 
 
 def _is_read(form: NormalForm, holders: list[Tensor], layer: Layer) -> bool:

@@ -1,28 +1,29 @@
-"""The built-in recipe, put together from the files in `recipes`."""
+"""The built-in recipe and patterns, put together from the files in `recipes`."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib import resources
-from typing import TypeVar
 
 from google.protobuf import text_format
-from google.protobuf.message import Message
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from model_modifier.match.expressions import Step
 from model_modifier.match.files import FORMAT_VERSION
+from model_modifier.match.formulas import compile_pattern
 from model_modifier.match.pattern_pb2 import Definition, Pattern
 from model_modifier.match.recipe_pb2 import Recipe
 from model_modifier.match.search import Occurrence
+from model_modifier.op.node import OP
 
-_PARTS = ("layer", "attention", "layer_norm", "activations", "dense")
-
-M = TypeVar("M", bound=Message)
+_SHARED = ("layer_norm", "activations", "dense")
 
 
 def bert_recipe() -> Recipe:
-    pattern = Pattern()
-    for part in _PARTS:
-        _merge(part, pattern)
-    return Recipe(format_version=FORMAT_VERSION, pattern=pattern, target=_merge("bert_op", NodeDef()))
+    return Recipe(format_version=FORMAT_VERSION, pattern=_pattern("layer", "attention", *_SHARED), target={"op": OP})
+
+
+@cache
+def step_pattern() -> Step:
+    return compile_pattern(_pattern("steps", *_SHARED)).root
 
 
 def pattern_of(occurrences: Sequence[Occurrence]) -> Pattern:
@@ -31,16 +32,19 @@ def pattern_of(occurrences: Sequence[Occurrence]) -> Pattern:
 
     def is_used(definition: Definition) -> bool:
         labels = {} if definition.collect else dict(definition.label)
-        return any(all(each.bindings[name] == label for name, label in labels.items()) for each in occurrences)
+        return any(all(found.bindings.get(name) == label for name, label in labels.items()) for found in occurrences)
 
     return Pattern(
         format_version=pattern.format_version,
         root=pattern.root,
         capture=pattern.capture,
-        definition=[each for each in pattern.definition if is_used(each)],
+        definition=[definition for definition in pattern.definition if is_used(definition)],
     )
 
 
-def _merge(name: str, message: M) -> M:
-    text = (resources.files(__package__) / "recipes" / f"{name}.textproto").read_text(encoding="utf-8")
-    return text_format.Merge(text, message)
+def _pattern(*parts: str) -> Pattern:
+    pattern = Pattern()
+    for part in parts:
+        text = (resources.files(__package__) / "recipes" / f"{part}.textproto").read_text(encoding="utf-8")
+        text_format.Merge(text, pattern)
+    return pattern

@@ -61,13 +61,15 @@ _MOST_FACTORS = 100
 class RowProof:
     """`form` must have, as outputs or as nodes, everything that may read the op.
 
-    `can_feed` tells whether a node's result may become an input of the op.
+    `can_feed` tells whether a node's result may become an input of the op. `picked` are the nodes whose one row the
+    op itself will pick, and so computes in any case.
     """
 
-    def __init__(self, form: NormalForm, op: Node, can_feed: Callable[[Node], bool]) -> None:
+    def __init__(self, form: NormalForm, op: Node, can_feed: Callable[[Node], bool], picked: set[Node]) -> None:
         self._form = form
         self._op = op
         self._can_feed = can_feed
+        self._picked = picked
         self._uses: dict[Term, _Use] = {}
         for term in form.algebra:
             if term.op == LEAF and term.view.tensor.node is op:
@@ -86,13 +88,14 @@ class RowProof:
 
     def _rows_read(self) -> Rows | None:
         form, rows = self._form, Rows()
-        readers = (node for node in form.nodes if node in form.opaque and node.op not in SHAPE_READERS)
-        for tensor in (*sorted(form.outputs, key=repr), *(each for node in readers for each in node.inputs)):
+        opaque = form.opaque - self._picked
+        readers = (node for node in form.nodes if node in opaque and node.op not in SHAPE_READERS)
+        for tensor in (*sorted(form.outputs, key=repr), *(read for node in readers for read in node.inputs)):
             if use := self._use(tensor):
                 if use.sufficient is None:
                     return None
                 rows |= use.sufficient
-        return rows if rows != Rows() and len(rows.masks) <= _MOST_MASKS else None
+        return rows if (rows != Rows() or self._picked) and len(rows.masks) <= _MOST_MASKS else None
 
     def _use(self, tensor: Tensor) -> _Use | None:
         if not self._form.has_value(tensor):
@@ -125,7 +128,7 @@ class RowProof:
         is_reduced = any(axis is not None and axis >= len(term.sizes) for axis in own_row)
         if others or is_reduced or len(rows.masks) > _MOST_MASKS:
             return _EVERY_ROW
-        is_finite = all(each.is_finite for each in partial.values()) and stays_finite(term, partial)
+        is_finite = all(use.is_finite for use in partial.values()) and stays_finite(term, partial)
         if mask := next(self._masks(term, own_row, list(partial), is_finite), None):
             return _Use(rows | Rows(masks=(mask,)))
         # A later step can make x / 0 finite again, as tanh does, but not 0 / 0.

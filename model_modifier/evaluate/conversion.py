@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from model_modifier.bert.replacing import replace
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.predictor import Predictor, Wiring
 from model_modifier.evaluate.text_model import TextModel
@@ -18,8 +19,9 @@ from model_modifier.export.source import Source
 from model_modifier.export.variant import Variant
 from model_modifier.model import Model, read_model
 from model_modifier.model.stored import graph_file_in
-from model_modifier.replace import replace
-from model_modifier.settings import Settings, apply_settings, bert_ops, precisions
+from model_modifier.op.changes import Changes, apply_changes
+from model_modifier.op.node import bert_ops, precisions_in
+from model_modifier.op.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def _adjusted(model: Model, conversion: Conversion) -> Model:
     if bert_ops(model):
         if conversion.original:
             raise RefusalError(f"{model.path} is fused already: name the original model itself")
-        apply_settings(model, conversion.settings)
+        apply_changes(model, Changes(conversion.settings))
     elif conversion.is_reduced or conversion.always_fuse:
         with tempfile.TemporaryDirectory() as folder:
             graph_file = Path(folder, "fused.pb")
@@ -111,7 +113,7 @@ def _adjusted(model: Model, conversion: Conversion) -> Model:
 
 
 def _describe(model: Model) -> str:
-    used = sorted({precision for node in bert_ops(model) for precision in precisions(node)}, reverse=True)
+    used = sorted(precisions_in(model), reverse=True)
     return f"fused {'+'.join(used)}" if used else "original"
 
 

@@ -22,7 +22,7 @@ from model_modifier.model.frozen import loose_ends, set_up_nodes
 from model_modifier.model.op_defs import op_def
 from model_modifier.model.pruning import drop_uncalled_functions
 from model_modifier.model.sessions import unoptimized_config
-from model_modifier.settings import bert_ops
+from model_modifier.op.node import bert_ops
 
 DEFAULT_SIGNATURE = "serving_default"
 

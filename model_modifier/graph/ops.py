@@ -24,8 +24,7 @@ ELEMENTWISE = frozenset(
 STAND_IN = "_StandIn"
 """No op of TensorFlow's: it stands for a run of layers while the graph after them is analysed."""
 SHAPE_KEEPING = IDENTITIES | {
-    STAND_IN,
-    *("BertOp", "BiasAdd", "CheckNumerics", "Cumsum", "LogSoftmax", "MatrixBandPart", "OnesLike", "ReverseV2"),
+    *("BiasAdd", "CheckNumerics", "Cumsum", "LogSoftmax", "MatrixBandPart", "OnesLike", "ReverseV2"),
     *("Softmax", "ZerosLike", *BATCH_NORMS),
 }
 """Their first output has the shape of their first input."""

@@ -22,8 +22,6 @@ class Variable:
     name: str
     dtype: int
     shape: tuple[int, ...]
-    is_resource: bool = True
-    """False for TensorFlow 1's `VariableV2`."""
     key: str | None = None
     """The checkpoint's name for it. None if it is not saved."""
     origin: tuple[int, ...] | None = None

@@ -11,6 +11,8 @@ from model_modifier.model.stored import Graph
 
 REFERENCE_OPS = ("Variable", "VariableV2")
 VARIABLE_OPS = (*REFERENCE_OPS, "VarHandleOp")
+HANDLE_SUFFIX = "/handle"
+"""Follows a reference variable's name in that of the handle which has taken over its value."""
 
 
 def node_variables(graph: Graph) -> dict[str, Variable]:
@@ -21,7 +23,7 @@ def node_variables(graph: Graph) -> dict[str, Variable]:
         return variables
     if not graph.meta_graph.HasField("saver_def"):
         # The loader then makes a default saver, which goes by node names.
-        return {name: replace(variable, key=name) for name, variable in variables.items()}
+        return {name: replace(variable, key=variable.name) for name, variable in variables.items()}
     for name in sorted(ancestors(nodes, [graph.meta_graph.saver_def.restore_op_name])):
         node = nodes[name]
         if node.op in ("Assign", "AssignVariableOp") and (target := node_of(node.input[0])) in variables:
@@ -31,7 +33,7 @@ def node_variables(graph: Graph) -> dict[str, Variable]:
 
 def _declared(node: NodeDef) -> Variable:
     shape = tuple(dim.size for dim in node.attr["shape"].shape.dim)
-    return Variable(node.name, node.attr["dtype"].type, shape, is_resource=node.op not in REFERENCE_OPS)
+    return Variable(node.name.removesuffix(HANDLE_SUFFIX), node.attr["dtype"].type, shape)
 
 
 def _restored_from(variable: Variable, tensor: str, nodes: Mapping[str, NodeDef]) -> Variable:

@@ -43,6 +43,15 @@ class ServingGraph:
         if function is not None and all(argument.name != key for argument in function.signature.input_arg):
             add_handle_argument(self.graph, function, key, tf.TensorSpec(value.shape, value.dtype))
 
+    def set_up_nodes(self) -> set[str]:
+        """What a loader runs once it has restored the variables."""
+        collections, signatures = self._meta_graph.collection_def, self._meta_graph.signature_def
+        stored = (collections[key] for key in _SET_UP_COLLECTIONS if key in collections)
+        listed = [name for collection in stored for name in collection.node_list.value]
+        if _SET_UP_SIGNATURE in signatures:
+            listed += tensors_of(signatures[_SET_UP_SIGNATURE].outputs).values()
+        return set(map(node_of, listed))
+
     def finish(self) -> dict[str, np.ndarray]:
         """Drops all that the signatures do not need. Returns what the checkpoint must hold, by key."""
         saved = self._saved_variables()
@@ -51,7 +60,9 @@ class ServingGraph:
             drop_unused_arguments(self.graph, functions[name])
         self._prune()
         needed = {name: variable for name, variable in saved.items() if name in self.graph.top_level()}
-        make_resources(self.graph, needed)
+        handles = make_resources(self.graph, needed)
+        needed = {handles.get(name, name): variable for name, variable in needed.items()}
+        keep_nodes(self.graph, ancestors(self.graph.top_level(), _named_tensors(self._meta_graph)))
         # The parts of a partitioned variable share a key, and are saved apart.
         keys = {name: f"{each.key}{each.origin or ''}" for name, each in needed.items()}
         values = {keys[name]: self.graph.checkpoint.value(each) for name, each in needed.items()} | self._added

@@ -1,84 +1,121 @@
 """Makes a model record the statistics of its activations, and builds them into it. The file is in docs/op.md."""
 
-import hashlib
+import base64
 import logging
-import os
-from collections import defaultdict
-from functools import cache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
-from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.errors import RefusalError
-from model_modifier.model import Checkpoint, Model, Variable
-from model_modifier.model.op_defs import attribute
-from model_modifier.model.sources import input_sources
-from model_modifier.settings import OP, bert_ops, is_compact
+from model_modifier.op import format_1
+from model_modifier.op.library import native
+from model_modifier.op.node import Description, as_text
+from model_modifier.op.weights import Weights
 
-FORMAT_VERSION = 1
-_RECORDING = ("calibrate", "quant_factors_path", "calibration_key")
-_BUILT_IN = ("channel_means", "channel_deviations")
-_SIZES = ("num_layers", "hidden_size", "num_heads", "head_size", "intermediate_size")
+FORMAT_VERSION = 2
 
 log = logging.getLogger(__name__)
 
 
-def recording_into(node: NodeDef) -> Path | None:
-    return Path(os.fsdecode(attribute(node, "quant_factors_path").s)) if attribute(node, "calibrate").b else None
+@dataclass(eq=False)
+class Calibrated:
+    """One op's description, which the functions here edit."""
+
+    description: Description
+    read_weights: Callable[[], Weights] | None
+    """None if some of them are not stored."""
+
+    @property
+    def state(self) -> dict[str, str]:
+        return dict(self.description.get("calibration", {}))
+
+    @state.setter
+    def state(self, state: dict[str, str]) -> None:
+        rest = {name: part for name, part in self.description.items() if name != "calibration"}
+        self.description = rest | ({"calibration": state} if state else {})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same in every signature, and in no model with other weights."""
+        assert self.read_weights
+        with native() as module:
+            return str(module.fingerprint(as_text(self.description), self.read_weights()))
+
+    def key_among(self, keys: set[str]) -> str | None:
+        """Under which of a file's keys this op was recorded."""
+        if self.read_weights is None or not keys:
+            return None
+        if self.fingerprint in keys:
+            return self.fingerprint
+        key = format_1.calibration_key(self.description, self.read_weights())
+        return key if key in keys else None
 
 
-def is_built_in(node: NodeDef) -> bool:
-    return bool(attribute(node, "channel_means").list.f)
+def recording_into(ops: Sequence[Calibrated]) -> Path | None:
+    return next((Path(op.state["record_into"]) for op in ops if "record_into" in op.state), None)
 
 
-def start_recording(model: Model, file: Path) -> None:
+def start_recording(ops: Sequence[Calibrated], file: Path) -> None:
     """A file that already holds statistics of this model is added to."""
-    keyed = _keyed_nodes(model)
+    _need_fp32_weights(ops)
     if not file.parent.is_dir():
         raise RefusalError(f"Cannot record into {file}: its folder does not exist. Make it, or choose another path.")
     if file.exists() and file.stat().st_size:
-        _read(file, model, {key for key, _ in keyed})
-    for key, node in keyed:
-        node.attr["calibrate"].b = True
-        node.attr["quant_factors_path"].s = os.fsencode(file.absolute())
-        node.attr["calibration_key"].s = key.encode()
+        _read(file, ops)
+    for op in ops:
+        op.state |= {"record_into": str(file.absolute())}
 
 
-def stop_recording(model: Model) -> None:
-    _remove(model, _RECORDING)
+def stop_recording(ops: Sequence[Calibrated]) -> None:
+    for op in ops:
+        op.state = {name: value for name, value in op.state.items() if name not in ("record_into", "key")}
 
 
-def forget(model: Model) -> None:
-    _remove(model, (*_RECORDING, *_BUILT_IN))
+def forget(ops: Sequence[Calibrated]) -> None:
+    for op in ops:
+        op.state = {}
 
 
-def build_in(model: Model, file: Path) -> None:
+def forget_stale(ops: Sequence[Calibrated]) -> None:
+    """The op ignores statistics that were recorded with other weights than it has."""
+    for op in (op for op in ops if op.read_weights and not op.description.get("compact")):
+        if "fingerprint" in op.state and op.state["fingerprint"] != op.fingerprint:
+            log.warning("The weights have changed since the model was calibrated, so it runs uncalibrated.")
+            op.state = {name: value for name, value in op.state.items() if name == "record_into"}
+
+
+def build_in(ops: Sequence[Calibrated], file: Path) -> None:
     """Copies the statistics into the model, which then no longer needs the file."""
-    keyed = _keyed_nodes(model)
+    _need_fp32_weights(ops)
     if not file.is_file():
         raise RefusalError(f"{file} does not exist. Switch calibration on with -c -p FILE, and run the model on text.")
-    features = _read(file, model, {key for key, _ in keyed})
-    recorded = [(key, node) for key, node in keyed if f"{key}/count" in features]
-    if not any(any(features[f"{key}/count"].int64_list.value) for key, _ in recorded):
+    features, recorded = _read(file, ops)
+    if not any(any(features[f"{key}/count"].int64_list.value) for key in recorded.values()):
         raise RefusalError(f"{file} has recorded nothing yet. Run the model on typical text while it calibrates.")
-    for key, node in recorded:
-        means, deviations = _statistics(features, key, node, file)
-        node.attr["channel_means"].list.f[:] = means.tolist()
-        node.attr["channel_deviations"].list.f[:] = deviations.tolist()
-    if missing := len(keyed) - len(recorded):
-        log.warning("%d of %d ops did not run while %s was recorded, and stay as they were.", missing, len(keyed), file)
+    for op, key in recorded.items():
+        means, deviations = map(_encoded, _statistics(features, key, op.description, file))
+        op.state |= {"means": means, "deviations": deviations, "fingerprint": op.fingerprint}
+    if missing := len(ops) - len(recorded):
+        log.warning("%d of %d ops did not run while %s was recorded, and stay as they were.", missing, len(ops), file)
 
 
-def _remove(model: Model, names: tuple[str, ...]) -> None:
-    for node in bert_ops(model):
-        for name in set(names) & set(node.attr):
-            del node.attr[name]
+def _need_fp32_weights(ops: Sequence[Calibrated]) -> None:
+    if any(op.description.get("compact") for op in ops):
+        raise RefusalError(
+            "This model is compact, and no longer holds the fp32 weights that calibration needs. "
+            "Calibrate the full model, then make it compact with `configure_bert_op --compact -o OUT`."
+        )
+    if any(op.read_weights is None for op in ops):
+        raise RefusalError("This model cannot be calibrated: some of its weights are not stored, but given as it runs.")
 
 
-def _read(file: Path, model: Model, keys: set[str]) -> dict[str, tf.train.Feature]:
+def _read(file: Path, ops: Sequence[Calibrated]) -> tuple[dict[str, tf.train.Feature], dict[Calibrated, str]]:
+    """The file's features, and the key of each op that it has recorded."""
     try:
         features = dict(tf.train.Features.FromString(file.read_bytes()).feature)
     except DecodeError:
@@ -86,58 +123,31 @@ def _read(file: Path, model: Model, keys: set[str]) -> dict[str, tf.train.Featur
     version = list(features.pop("format_version", tf.train.Feature()).int64_list.value)
     if len(version) != 1:
         raise RefusalError(f"{file} is not a calibration file, or is cut short. Record a new one with -c -p FILE.")
-    if version != [FORMAT_VERSION]:
+    if not 1 <= version[0] <= FORMAT_VERSION:
         raise RefusalError(
-            f"{file} has format version {version[0]}, and this release reads version {FORMAT_VERSION}. "
+            f"{file} has format version {version[0]}, and this release reads up to version {FORMAT_VERSION}. "
             "Upgrade model-modifier, or record a new file."
         )
-    if {name.rpartition("/")[0] for name in features} - keys:
-        raise RefusalError(f"{file} was recorded with another model than {model.path}. Record a file for this one.")
-    return features
+    keys = {name.removesuffix("/count") for name in features if name.endswith("/count")}
+    recorded = {op: key for op in ops if (key := op.key_among(keys))}
+    if features and not recorded:
+        raise RefusalError(f"{file} was recorded with another model, or other weights. Record a file for this one.")
+    return features, recorded
 
 
-def _statistics(features: dict[str, tf.train.Feature], key: str, node: NodeDef, file: Path) -> list[np.ndarray]:
+def _statistics(features: dict[str, tf.train.Feature], key: str, description: Description, file: Path) -> list:
     """The mean and deviation of each channel of each layer."""
-    layers, hidden, heads, head_size, intermediate = (attribute(node, name).i for name in _SIZES)
     counts = np.array(features[f"{key}/count"].int64_list.value)
     means, deviations = (
         np.array(features.get(f"{key}/{name}", tf.train.Feature()).float_list.value, np.float32)
         for name in ("mean", "deviation")
     )
-    sizes = {layers * (2 * hidden + heads * head_size + intermediate), counts.size, means.size, deviations.size}
+    with native() as module:
+        sizes = {module.channel_count(as_text(description)), counts.size, means.size, deviations.size}
     if len(sizes) > 1 or not np.isfinite([means, deviations]).all() or (deviations < 0).any():
         raise RefusalError(f"{file} is damaged, or the model gave NaN as it was recorded. Delete it and record again.")
     return [np.where(counts > 0, values, unseen) for values, unseen in ((means, 0), (deviations, 1))]
 
 
-def _keyed_nodes(model: Model) -> list[tuple[str, NodeDef]]:
-    """Each BertOp with a hash of its weights, which is the same in every signature and in no other model."""
-    nodes = bert_ops(model)
-    if any(is_compact(node) for node in nodes):
-        raise RefusalError(
-            f"{model.path} is compact, and no longer holds the fp32 weights that calibration needs. "
-            "Calibrate the full model, then make it compact with `configure_bert_op --compact -o OUT`."
-        )
-
-    @cache
-    def stored_hash(checkpoint: Checkpoint, variable: Variable) -> bytes:
-        return _hash(checkpoint.value(variable))
-
-    hashes: dict[int, set[bytes]] = defaultdict(set)
-    for graph in model.graphs:
-        for node, sources in input_sources(graph, OP):
-            for source in sources[-len(attribute(node, "weight_types").list.type) :]:
-                if isinstance(source, Variable):
-                    hashes[id(node)].add(stored_hash(graph.checkpoint, source))
-                elif source is not None:
-                    hashes[id(node)].add(_hash(tf.make_ndarray(source)))
-
-    def key(node: NodeDef) -> str:
-        sizes = np.array([attribute(node, name).i for name in _SIZES], "<i8")
-        return hashlib.sha256(b"".join([_hash(sizes), *sorted(hashes[id(node)])])).hexdigest()[:16]
-
-    return [(key(node), node) for node in nodes]
-
-
-def _hash(values: np.ndarray) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(values).data).digest()
+def _encoded(values: np.ndarray) -> str:
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()

@@ -1,87 +1,158 @@
-"""Makes a fused model small: its encoder's weights are stored once, in the precision in which they run."""
+"""Makes a fused model small: its op's weights are stored once, in the precision in which they run."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import hashlib
+import json
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
+import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_UINT8
 
 from model_modifier.errors import RefusalError
-from model_modifier.model import Graph, Model
-from model_modifier.model.edges import ancestors, is_control
+from model_modifier.graph.body import ARGUMENT, Body, Node, Tensor
+from model_modifier.graph.edit import substitute
+from model_modifier.graph.inline import Library, read_function, read_top_level
+from model_modifier.graph.store import as_function, update_top_level
+from model_modifier.graph.variables import may_write_variables
+from model_modifier.model import EntryPoint, Graph, Kind, Model, Variable, entry_points
+from model_modifier.model.edges import ancestors
+from model_modifier.model.entry_points import session_ends
 from model_modifier.model.frozen import loose_ends, set_up_nodes
-from model_modifier.model.op_defs import attribute
-from model_modifier.model.pruning import keep_nodes
+from model_modifier.model.pruning import drop_uncalled_functions, keep_nodes
 from model_modifier.model.serving import ServingGraph, serving_model
-from model_modifier.model.sources import Source, source_of
-from model_modifier.op.packing import PackedLayer, Packer
-from model_modifier.settings import OP, bert_ops, is_compact
-
-_ABOUT_FP32_WEIGHTS = ("weight_views", "channel_means", "channel_deviations")
+from model_modifier.op.library import native
+from model_modifier.op.node import OP, Description, as_text, bert_ops, description_of, new_node
+from model_modifier.op.weights import weight_tensors, with_branches
+from model_modifier.verify.stored_values import StoredValues, is_stored, origin, variables_behind
 
 
 def compact(model: Model) -> Model:
     """A model for serving only, to be given to `write_model`. It takes over the protos of `model`."""
-    if any(is_compact(node) for node in bert_ops(model)):
+    descriptions = [description_of(node) for node in bert_ops(model)]
+    if any(description.get("compact") for description in descriptions):
         raise RefusalError(f"{model.path} is compact already.")
-    if any(attribute(node, "calibrate").b for node in bert_ops(model)):
+    if any("record_into" in description.get("calibration", {}) for description in descriptions):
         raise RefusalError(f"{model.path} is still calibrating. Finish that with `configure_bert_op -C` first.")
-    packer = Packer()
     if model.is_frozen:
-        _compact_frozen(model.graphs[0], packer)
+        _compact_frozen(model.graphs[0])
     else:
         graphs = [ServingGraph(graph) for graph in model.graphs if graph.signatures and not graph.for_training]
         for graph in graphs:
-            _compact_signatures(graph, packer)
+            _compact_signatures(graph)
         model = serving_model(model, graphs)
-    if not bert_ops(model) or not all(is_compact(node) for node in bert_ops(model)):
+        for graph in model.graphs:
+            _inline_signatures(graph)
+    if not bert_ops(model) or not all(description_of(node).get("compact") for node in bert_ops(model)):
         raise RefusalError(f"{model.path} has no {OP} that a signature runs directly. Leave --compact out.")
     return model
 
 
-def _compact_frozen(graph: Graph, packer: Packer) -> None:
+class Packer:
+    """Remembers what it has packed, as a model's signatures mostly run the same op."""
+
+    def __init__(self, graph: Graph, running: Sequence[Node]) -> None:
+        """`running` are all of the nodes that the compact model will run."""
+        self._values = StoredValues(graph.checkpoint)
+        self._writers = dict(_writers(with_branches(Library(graph), list(running))))
+        self._packed: dict[Hashable, tuple[Description, list[np.ndarray]]] = {}
+
+    def pack(self, op: Node) -> tuple[Description, list[np.ndarray]]:
+        """The compact description and its weights. Refuses weights that may differ from the stored ones."""
+        tensors = weight_tensors(op)
+        if given := next((tensor for tensor in tensors if not is_stored(tensor)), None):
+            raise RefusalError(f"The weight {given.node} is computed or given as the model runs. Leave --compact out.")
+        for variable in sorted(variables_behind(tensors), key=lambda variable: variable.name):
+            if writer := self._writers.get(variable) or self._writers.get(None):
+                raise RefusalError(
+                    f"The model assigns its weight {variable.name} as it runs, in {writer}, and a compact model would "
+                    "keep the stored value. Leave --compact out."
+                )
+        text, weights = as_text(description_of(op.stored)), self._values.of(tensors)
+        job = (text, *map(id, weights))
+        if job not in self._packed:
+            with native() as module:
+                compact_text, packed = module.compact(text, weights)
+            self._packed[job] = (json.loads(compact_text), packed)
+        return self._packed[job]
+
+
+def _writers(nodes: Iterator[Node]) -> Iterator[tuple[Variable | None, Node]]:
+    """Each variable that a node may write. None stands for a handle that may be any variable's."""
+    for node in (node for node in nodes if node.op != OP and may_write_variables(node)):
+        for tensor in (tensor for tensor in node.inputs if origin(tensor).node.variable or tensor.dtype == DT_RESOURCE):
+            source = origin(tensor).node
+            is_read_first = tensor.dtype != DT_RESOURCE and tensor.node is not source
+            if not is_read_first and (source.variable or source.inputs) and node.op not in ("Switch", "Enter"):
+                yield source.variable, node
+
+
+def _compact_frozen(graph: Graph) -> None:
     inputs, outputs = loose_ends(graph)
     ends = [*inputs, *outputs, *set_up_nodes(graph)]
-    layers = {each.name: each for each in _compact_ops(graph, graph.graph_def.node, {}, packer, tf.uint8)}
-    for layer in layers.values():
-        node = graph.graph_def.node.add(name=layer.name, op="Const")
-        node.attr["dtype"].type = tf.uint8.as_datatype_enum
-        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(layer.content))
+
+    def constant(name: str, content: np.ndarray) -> Tensor:
+        attributes = {"dtype": {"type": DT_UINT8}, "value": {"tensor": tf.make_tensor_proto(content)}}
+        return Node(name, "Const", NodeDef(op="Const", attr=attributes)).output
+
+    body = read_top_level(Library(graph), graph, entry_points(graph))
+    _read_packed(body, Packer(graph, body.live()), constant)
+    update_top_level(body, graph.graph_def)
     keep_nodes(graph, ancestors(graph.top_level(), ends))
 
 
-def _compact_signatures(serving: ServingGraph, packer: Packer) -> None:
-    graph, functions = serving.graph, serving.graph.functions()
-    for entry in serving.signatures:
-        function = functions[entry.function] if entry.function else None
-        nodes = function.node_def if function else graph.graph_def.node
-        for layer in _compact_ops(graph, nodes, {**entry.variables, **entry.constants}, packer, tf.resource):
-            serving.add_weight(layer.name, layer.content, function)
+def _compact_signatures(serving: ServingGraph) -> None:
+    graph, library = serving.graph, Library(serving.graph)
+    entries = {entry.function: entry for entry in serving.signatures}
+    bodies = {
+        name: read_function(library, name, entry) if name else read_top_level(library, graph, serving.signatures)
+        for name, entry in entries.items()
+    }
+    set_up = serving.set_up_nodes()
+    running = [
+        node
+        for body in bodies.values()
+        for node in body.behind([*body.ends(), *(node for node in body.nodes if node.name in set_up)])
+    ]
+    packer = Packer(graph, running)
+    for name, body in bodies.items():
+        function = library.functions[name] if name else None
+        _read_packed(body, packer, _variable_reader(serving, function))
+        if function:
+            function.CopyFrom(as_function(body, function))
+        else:
+            update_top_level(body, graph.graph_def)
 
 
-def _compact_ops(
-    graph: Graph, nodes: Iterable[NodeDef], bound: Mapping[str, Source], packer: Packer, dtype: tf.DType
-) -> Iterator[PackedLayer]:
-    """Makes each BertOp among `nodes` read packed layers. The caller adds each as a tensor of `dtype`, by its name."""
-    scope = {node.name: node for node in nodes}
-    for node in (node for node in scope.values() if node.op == OP and not is_compact(node)):
-        weights = node.input[_weight_inputs(node)]
-        layers = packer.pack(node, [source_of(tensor, scope, bound) for tensor in weights], graph.checkpoint)
-        _read_packed(node, layers, dtype)
-        yield from layers
+def _inline_signatures(graph: Graph) -> None:
+    """Each call saves a level of calls, and TensorFlow's graph tools need not look into a function of this form."""
+    entries = [EntryPoint(name, Kind.SIGNATURE, None, *ends, {}) for name, ends in session_ends(graph).items()]
+    update_top_level(read_top_level(Library(graph), graph, entries), graph.graph_def)
+    drop_uncalled_functions(graph)
 
 
-def _weight_inputs(node: NodeDef) -> slice:
-    end = sum(not is_control(tensor) for tensor in node.input)
-    return slice(end - len(node.attr["weight_types"].list.type), end)
+def _variable_reader(serving: ServingGraph, function: FunctionDef | None) -> Callable[[str, np.ndarray], Tensor]:
+    def read(name: str, content: np.ndarray) -> Tensor:
+        serving.add_weight(name, content, function)
+        op = ARGUMENT if function else "VarHandleOp"
+        stored = NodeDef(op="ReadVariableOp", attr={"dtype": {"type": DT_UINT8}})
+        return Node(f"{name}_read", stored.op, stored, [Node(name, op, NodeDef(op=op)).output]).output
+
+    return read
 
 
-def _read_packed(node: NodeDef, layers: Sequence[PackedLayer], dtype: tf.DType) -> None:
-    shapes = {layer.name: tf.TensorShape(layer.content.shape).as_proto() for layer in layers}
-    names = list(shapes)
-    node.input[_weight_inputs(node)] = names
-    node.attr["weight_types"].list.type[:] = [dtype.as_datatype_enum] * len(names)
-    del node.attr["weight_shapes"].list.shape[:]
-    node.attr["weight_shapes"].list.shape.extend(shapes.values())
-    node.attr["compact_layers"].list.i[:] = [names.index(layer.name) for layer in layers]
-    for name in _ABOUT_FP32_WEIGHTS:
-        node.attr.pop(name, None)
+def _read_packed(body: Body, packer: Packer, new_weight: Callable[[str, np.ndarray], Tensor]) -> None:
+    """Makes each BertOp read compact weights. Each gets a name that holds its hash, so what was shared stays so."""
+    tensors: dict[str, Tensor] = {}
+    for op in [node for node in body.live() if node.op == OP]:
+        description, packed = packer.pack(op)
+        inputs = op.inputs[: -len(weight_tensors(op))]
+        op.stored = new_node(description, [tensor.dtype for tensor in inputs], [DT_UINT8] * len(packed))
+        for content in packed:
+            name = f"bert_weights_{hashlib.sha256(content.data).hexdigest()[:16]}"
+            if name not in tensors:
+                tensors[name] = new_weight(name, content)
+            inputs.append(tensors[name])
+        op.inputs = inputs
+    substitute(body, {})

@@ -11,8 +11,8 @@ from model_modifier.model.calls import nodes_behind
 from model_modifier.model.edges import node_of
 from model_modifier.model.entry_points import session_ends
 from model_modifier.model.op_defs import attribute
-from model_modifier.op.summary import Description
-from model_modifier.settings import OP, bert_ops
+from model_modifier.op.node import OP, bert_ops, description_of
+from model_modifier.op.summary import Summary
 
 _ACTIVATION_NAMES = {"gelu_erf": "gelu", "gelu_new": "gelu_tanh", "quick_gelu": "gelu_sigmoid", "swish": "silu"}
 
@@ -27,7 +27,7 @@ class Expectations:
     mask_type: str | None = None
 
     def check(self, model: Model) -> None:
-        for name in (each.name for each in fields(self) if getattr(self, each.name) is not None):
+        for name in (field.name for field in fields(self) if getattr(self, field.name) is not None):
             stated, actual = getattr(self, name), _actual(model, name)
             if _usual_spelling(name, stated) not in actual:
                 raise RefusalError(
@@ -48,20 +48,20 @@ def _actual(model: Model, name: str) -> Collection[int | str]:
         return {tf.as_dtype(dtype).name for graph in model.graphs for dtype in _mask_types(graph)}
     if name == "layers":
         return {count for graph in model.graphs for count in _layer_counts(graph)}
-    return {getattr(Description.of(node), name) for node in bert_ops(model)}
+    return {getattr(Summary.of(description_of(node)), name) for node in bert_ops(model)}
 
 
 def _layer_counts(graph: Graph) -> set[int]:
     """For each signature, the layers of all of its ops: an encoder may have been cut into several."""
     return {
-        sum(attribute(node, "num_layers").i for node in nodes_behind(graph, outputs.values()) if node.op == OP)
+        sum(len(description_of(node)["layers"]) for node in nodes_behind(graph, outputs.values()) if node.op == OP)
         for _, outputs in session_ends(graph).values()
     } - {0}
 
 
 def _mask_types(graph: Graph) -> set[int]:
     nodes = graph.top_level()
-    fed = [each for inputs, _ in session_ends(graph).values() for each in inputs.items()]
+    fed = [pair for inputs, _ in session_ends(graph).values() for pair in inputs.items()]
     types = [(name, attribute(nodes[node_of(tensor)], "dtype").type) for name, tensor in fed]
     named = {dtype for name, dtype in types if "mask" in name.lower()}
     # Where no input says that it is the mask, as with tf.Example, any type that the graph converts from may be.

@@ -13,9 +13,9 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 import model_modifier
 from model_modifier.errors import RefusalError
 from model_modifier.model.destination import real_path
-from model_modifier.model.op_defs import attribute, op_def
-from model_modifier.ops import op_library_path
-from model_modifier.settings import OP
+from model_modifier.model.op_defs import input_dtypes, op_def
+from model_modifier.op.library import op_library_path
+from model_modifier.op.node import OP
 
 _ASK = "import sys, model_modifier.op.validation as v; print(v.objection(sys.stdin.buffer.read()), end='')"
 
@@ -38,12 +38,13 @@ def _probe(nodes: Iterable[NodeDef]) -> GraphDef:
         tf.raw_ops.Switch(data=value, pred=tf.compat.v1.placeholder(tf.bool, [], "taken"), name="branch")
     probe = graph.as_graph_def()
     for index, node in enumerate(nodes):
-        weights = len(attribute(node, "weight_types").list.type)
-        count = 1 + attribute(node, "num_masks").i + attribute(node, "num_row_masks").i + weights
-        copy = probe.node.add(name=f"node_{index}", op=OP, input=["branch:1"] * min(count, len(node.input)))
+        count = min(len(input_dtypes(node)), len(node.input))
+        copy = probe.node.add(name=f"node_{index}", op=OP, input=["branch:1"] * count)
         for name in (name for name in node.attr if not name.startswith("_")):
             copy.attr[name].CopyFrom(node.attr[name])
-        copy.attr["weight_types"].list.type[:] = [tf.float32.as_datatype_enum] * weights
+        for name in ("input_types", "weight_types"):
+            if name in node.attr:
+                copy.attr[name].list.type[:] = [tf.float32.as_datatype_enum] * len(node.attr[name].list.type)
     return probe
 
 

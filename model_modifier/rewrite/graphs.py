@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
-from model_modifier.graph.body import ARGUMENT, Body, Node
+from model_modifier.graph.body import Body, Node
 from model_modifier.graph.inline import Library, is_compiled, read_function, read_top_level
 from model_modifier.graph.store import as_function, update_top_level
 from model_modifier.model import EntryPoint, Graph, Kind, entry_points, make_resources
@@ -17,12 +16,10 @@ from model_modifier.model.calls import function_attributes
 from model_modifier.model.duplicates import merge_duplicates
 from model_modifier.model.edges import unused_name
 from model_modifier.model.library import install
-from model_modifier.rewrite.bodies import BodyRewriter, Ledger
+from model_modifier.rewrite.branches import FUNCTIONAL_OPS, MAX_DEPTH, read_branch
+from model_modifier.rewrite.target import Ledger, Target
 
 _PASSING_OPS = frozenset({"Identity", "NoOp", "EnsureShape"})
-# For each op that runs functions on its inputs, how many of the first inputs it keeps for itself.
-_FUNCTIONAL_OPS = {"If": 1, "StatelessIf": 1, "Case": 1, "StatelessCase": 1, "While": 0, "StatelessWhile": 0}
-_BRANCH_DEPTH = 4
 
 
 def serving_entries(graph: Graph) -> list[EntryPoint]:
@@ -30,9 +27,9 @@ def serving_entries(graph: Graph) -> list[EntryPoint]:
 
 
 class GraphRewriter:
-    def __init__(self, graph: Graph, bodies: BodyRewriter) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
         self._graph = graph
-        self._bodies = bodies
+        self._target = target
         self._library = Library(graph)
         self._new: dict[str, FunctionDef] = {}
         self._plain_branches: set[str] = set()
@@ -50,7 +47,7 @@ class GraphRewriter:
 
     def _top_level(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Ledger]]:
         body, ledger = read_top_level(self._library, self._graph, entries), Ledger()
-        if references := self._bodies.reference_weights(body):
+        if references := self._target.reference_weights(body):
             make_resources(self._graph, references)
             body = read_top_level(self._library, self._graph, serving_entries(self._graph))
         if self._rewrite(body, ledger):
@@ -83,20 +80,20 @@ class GraphRewriter:
         callee = self._library.inlinable_callee(calls[0]) if len(calls) == 1 and not is_compiled(function) else None
         if callee is None or callee.signature.name not in entries:
             return name
-        passed_on = {each for node in function.node_def for each in node.input if each.startswith(f"{calls[0].name}:")}
+        passed_on = {edge for node in function.node_def for edge in node.input if edge.startswith(f"{calls[0].name}:")}
         passes_all = len(passed_on) == len(function.ret) == len(callee.ret)
         return self._source(callee.signature.name, entries) if passes_all else name
 
     def _rewrite(self, body: Body, ledger: Ledger, depth: int = 0) -> bool:
         """Returns whether anything changed."""
-        before = ledger.changes
-        self._bodies.rewrite(body, ledger)
+        before = len(ledger.changes)
+        self._target.rewrite(body, ledger)
         for node in body.live():
             if (callee := self._library.callee(node.stored)) and is_compiled(callee):
                 ledger.left.append(_compiled(callee.signature.name))
-            elif node.op in _FUNCTIONAL_OPS and depth < _BRANCH_DEPTH and not is_compiled(node.stored):
+            elif node.op in FUNCTIONAL_OPS and depth < MAX_DEPTH and not is_compiled(node.stored):
                 self._rewrite_branches(node, ledger, depth + 1)
-        return ledger.changes > before
+        return len(ledger.changes) > before
 
     def _rewrite_branches(self, node: Node, ledger: Ledger, depth: int) -> None:
         stored = NodeDef()
@@ -105,8 +102,7 @@ class GraphRewriter:
             function = self._library.functions.get(branch.name)
             if function is None or function.signature.attr or branch.name in self._plain_branches:
                 continue
-            body = read_function(self._library, branch.name)
-            _pass_captures(node, body)
+            body = read_branch(self._library, node, branch.name)
             if self._rewrite(body, ledger, depth):
                 branch.name = unused_name(f"{branch.name}_fused", {*self._library.functions, *self._new})
                 self._new[branch.name] = as_function(body, function)
@@ -114,14 +110,6 @@ class GraphRewriter:
                 node.stored = stored
             else:
                 self._plain_branches.add(branch.name)
-
-
-def _pass_captures(node: Node, body: Body) -> None:
-    """A branch's arguments are the node's inputs. A loop's may change from turn to turn, but for its handles."""
-    arguments = (each for each in body.nodes if each.op == ARGUMENT)
-    for argument, tensor in zip(arguments, node.inputs[_FUNCTIONAL_OPS[node.op] :], strict=False):
-        argument.variable = tensor.node.variable if argument.output.dtype == DT_RESOURCE else None
-        argument.constant = None if node.op.endswith("While") else tensor.node.constant
 
 
 def _compiled(name: str) -> str:

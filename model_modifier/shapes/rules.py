@@ -86,6 +86,15 @@ def _kept(shapes: Shapes, node: Node) -> Outputs:
     return [shapes.shape(node.inputs[0])]
 
 
+def _stand_in(shapes: Shapes, node: Node) -> Outputs:
+    """`equal` has triples of an input, one of its dimensions, and the dimension of the first input that it equals."""
+    shape, numbers = shapes.shape(node.inputs[0]), node.attr("equal").list.i
+    for position, dim, own in zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True):
+        if shapes.has_shape(node.inputs[position]):
+            shapes.equate(node, shapes.shape(node.inputs[position])[dim], shape[own])
+    return [shape]
+
+
 def _all_kept(shapes: Shapes, node: Node) -> Outputs:
     return [shapes.shape(tensor) if shapes.has_shape(tensor) else None for tensor in node.inputs]
 
@@ -245,6 +254,7 @@ _RULES: dict[str, Callable[[Shapes, Node], Outputs]] = {
     **dict.fromkeys(ops.CONTRACTIONS, _contract),
     **dict.fromkeys(ops.REDUCTIONS, _reduce),
     **dict.fromkeys(ops.GATHERS, _gather),
+    ops.STAND_IN: _stand_in,
     "BroadcastTo": _broadcast_to,
     "ConcatV2": _concat,
     "EnsureShape": _ensured,

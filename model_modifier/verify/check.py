@@ -1,29 +1,31 @@
-"""Runs a replacement against the nodes that it replaces. Nothing else of the model is run."""
+"""Runs a replacement against the nodes that it replaces, and judges the difference."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from model_modifier.errors import RefusalError
-from model_modifier.model import Checkpoint
 from model_modifier.shapes.stated import REJECTIONS
 from model_modifier.verify.bench import Bench
 from model_modifier.verify.samples import Trial
+from model_modifier.verify.stored_values import StoredValues
 
 TOLERANCE = 1e-3
-"""Relative to the largest element of the result."""
+"""As a share of a result's largest element."""
+WIDEST_TOLERANCE = 1e-2
+"""For an original that amplifies its own rounding, as a deep stack of untrained layers does."""
 
 
 class NumericCheck:
     """Remembers its trials, as the functions of a model mostly share their weights and their arithmetic."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._errors: dict[Hashable, list[float]] = {}
+    def __init__(self, values: StoredValues) -> None:
+        self.values = values
+        self._errors: dict[Hashable, float] = {}
 
-    def errors(self, trial: Trial) -> list[float]:
-        """The largest difference of each replacement from the original. Refuses if the first one's is too large."""
-        bench = Bench(trial, self._checkpoint)
+    def error(self, trial: Trial) -> float:
+        """The largest difference from the original, as a share of the result's largest element. Refuses a large one."""
+        bench = Bench(trial, self.values)
         key = bench.fingerprint()
         if key not in self._errors:
             try:
@@ -31,40 +33,48 @@ class NumericCheck:
             except REJECTIONS as error:
                 cause = str(getattr(error, "message", error)).strip()[:500]
                 raise RefusalError(
-                    f"The replacement of {trial.original.node} could not be checked, as it or the original fails on "
+                    f"The replacement of {trial.results[0].node} could not be checked, as it or the original fails on "
                     f"test input: {cause}. Check the recipe's target."
                 ) from error
         return self._errors[key]
 
 
-def _measure(bench: Bench, trial: Trial) -> list[float]:
-    feeds = bench.feeds()
+def _measure(bench: Bench, trial: Trial) -> float:
+    feeds, allowed = bench.feeds(), TOLERANCE
     with bench.session() as session:
-        expected, *results = session.run(bench.fetches, feeds)
-        errors = [_difference(expected, result) for result in results]
-        allowed = TOLERANCE * _difference(np.nan_to_num(expected, posinf=0, neginf=0), np.zeros_like(expected))
-        if errors[0] > allowed:
-            # A deep stack of untrained layers can amplify rounding itself past any fixed tolerance.
-            nudged = {name: _nudged(array) for name, array in feeds.items()}
-            allowed += 10 * min(_difference(expected, session.run(bench.fetches[0], nudged)), 100 * allowed)
-    if errors[0] > allowed:
+        expected, actual = session.run([bench.original, bench.replaced], feeds)
+        error = _largest_error(expected, actual)
+        if error > allowed:
+            nudged = session.run(bench.original, {name: _nudged(array) for name, array in feeds.items()})
+            allowed = min(max(allowed, 10 * _largest_error(expected, nudged)), WIDEST_TOLERANCE)
+    if error > allowed:
         raise RefusalError(
-            f"The replacement of {trial.original.node} differs from the original by {errors[0]:.3g} on test input, "
-            f"where {allowed:.3g} is allowed. If the recipe is your own, its target computes something else."
+            f"The replacement of {trial.results[0].node} differs from the original by {error:.3g} of the result's "
+            f"largest element on test input, where {allowed:.3g} is allowed. "
+            "If the recipe is your own, its target computes something else."
         )
-    return errors
+    return error
 
 
 def _nudged(array: np.ndarray) -> np.ndarray:
-    return np.nextafter(array, np.float32(np.inf)) * (array != 0) if array.dtype == np.float32 else array
+    """Whole numbers stay, since they may be ids or masks."""
+    return np.where(array == array.round(), array, np.nextafter(array, np.inf)) if array.dtype.kind == "f" else array
 
 
-def _difference(expected: np.ndarray, result: np.ndarray) -> float:
-    if expected.shape != result.shape:
+def _largest_error(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
+    return max(map(_error, map(np.asarray, expected), map(np.asarray, actual)))
+
+
+def _error(expected: np.ndarray, actual: np.ndarray) -> float:
+    if expected.shape != actual.shape:
         return np.inf
     if expected.dtype.kind in "OS":
-        return 0.0 if np.array_equal(expected, result) else np.inf
-    expected, result = np.asarray(expected, np.float64), np.asarray(result, np.float64)
+        return 0.0 if np.array_equal(expected, actual) else np.inf
+    expected, actual = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
     # Where the original has no answer, as on a row that it masks with -inf, any will do.
-    differs = (expected != result) & ~np.isnan(expected)
-    return float(np.nan_to_num(np.abs(expected[differs] - result[differs]), nan=np.inf, posinf=np.inf).max(initial=0))
+    differs = (expected != actual) & ~np.isnan(expected)
+    if not differs.any():
+        return 0.0
+    difference = np.nan_to_num(np.abs(expected[differs] - actual[differs]), nan=np.inf, posinf=np.inf).max()
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return float(difference / largest) if largest else np.inf

@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from model_modifier.bert.pooling import Pooling
 from model_modifier.bert.recipe import bert_recipe
+from model_modifier.bert.rows import RowProof, Rows
 from model_modifier.errors import RefusalError
 from model_modifier.extract_pattern import extract_pattern
 from model_modifier.make_recipe import make_recipe
 from model_modifier.model import Kind, entry_points, read_model
 from model_modifier.replace import main, replace
-from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, feed, fused_runs, nodes_of
+from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, feed, fused_runs
 from tests.fixtures.archives import unpack
 from tests.spellings.checks import changed
 from tests.spellings.encoder import Encoder, Spelling
@@ -48,6 +50,7 @@ def test_the_json_report_says_what_was_fused(frozen, tmp_path, capsys):
         "masks": ["add"],
         "precision": "fp32",
         "rows": "all",
+        "inside": ["embeddings (1 lookup)", "masks"],
         "precision_error": None,
     }
 
@@ -58,11 +61,30 @@ def test_skipping_padding_is_suggested_until_it_is_asked_for(frozen, tmp_path):
     assert (report.notes, report.functions[0].encoders[0].rows) == ((), "attended")
 
 
-@pytest.mark.parametrize(("option", "precision"), [("quantization", "int8"), ("bfloat16", "bfloat16")])
-def test_a_reduced_precision_is_measured_against_the_original(option, precision, frozen, tmp_path):
-    (encoder,) = replace(frozen, tmp_path / "fused.pb", **{option: True}).functions[0].encoders
-    assert encoder.precision == precision
-    assert encoder.error < 1e-4 < encoder.precision_error < 0.5
+def test_the_numeric_check_tests_the_proof_of_which_rows_are_read(tmp_path, monkeypatch):
+    encoder = changed(outputs=lambda self, x: {"result": tf.reduce_mean(x, 1)})
+    monkeypatch.setattr(RowProof, "_rows_read", lambda self: Rows(first=True))
+    monkeypatch.setattr(RowProof, "is_changed", lambda self, tensor: tensor.node.op != "Mean")
+    with pytest.raises(RefusalError, match="differs from the original"):
+        replace(save_frozen(encoder, tmp_path), tmp_path / "fused.pb")
+
+
+def test_a_head_that_fails_the_check_stays_in_tensorflow(tmp_path, monkeypatch):
+    original = save_frozen(Encoder(Spelling(head="masked mean")), tmp_path)
+    read = Pooling.of
+    monkeypatch.setattr(Pooling, "of", lambda *ref: read(*ref) and ({"op": "pool", "kind": "first"}, read(*ref)[1]))
+    (function,) = replace(original, tmp_path / "fused.pb").functions
+
+    assert function.encoders[0].inside == ()
+    assert "the head stay in TensorFlow" in function.left[0]
+    assert_same_answers(InSession(original), InSession(tmp_path / "fused.pb"), batches(8))
+
+
+def test_a_bad_cap_on_the_instruction_set_is_refused(frozen, tmp_path):
+    command = [sys.executable, "-m", "model_modifier.replace", frozen, "-o", tmp_path / "fused.pb"]
+    done = subprocess.run(command, env=os.environ | {"MODEL_MODIFIER_MAX_ISA": "avx3"}, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.startswith("error: MODEL_MODIFIER_MAX_ISA is 'avx3'")
 
 
 def test_a_gpu_is_mentioned(frozen, tmp_path, monkeypatch):
@@ -126,13 +148,6 @@ def test_a_layer_that_does_not_match_is_reported_beside_those_that_do(tmp_path):
     assert "odd (Elu)" in function.left[0]
 
 
-def test_weights_are_passed_as_handles_and_no_read_of_them_is_left(tmp_path):
-    replace(save_module(Encoder(), tmp_path), tmp_path / "fused")
-    (op,) = nodes_of(tmp_path / "fused", "BertOp")
-    assert set(op.attr["weight_types"].list.type) == {tf.resource.as_datatype_enum}
-    assert not nodes_of(tmp_path / "fused", "ReadVariableOp")
-
-
 def test_a_write_between_two_layers_is_seen_by_the_second_only(tmp_path):
     def layer(self, x):
         x = Encoder.layer(self, x)
@@ -146,7 +161,7 @@ def test_a_write_between_two_layers_is_seen_by_the_second_only(tmp_path):
     assert_same_answers(Loaded(original), Loaded(tmp_path / "fused"), batches(8, any_batch=False))
 
 
-def test_a_callers_write_waits_for_the_op_that_reads_the_handle(tmp_path):
+def test_a_callers_write_does_not_reach_the_call_before_it(tmp_path):
     replace(save_module(Encoder(), tmp_path), tmp_path / "fused")
     fused = Loaded(tmp_path / "fused")
     inputs, shift = feed(fused.specs, np.ones((500, 8))), fused.root.weights["encoder/1/output/beta"]

@@ -8,11 +8,16 @@ import tensorflow as tf
 from model_modifier.model import read_model
 from model_modifier.model.calls import nodes_behind
 from model_modifier.model.entry_points import session_ends
-from model_modifier.ops import pack_count
+from model_modifier.op.library import pack_count
+from model_modifier.op.node import description_of
 
 TOLERANCE = 2e-4
 # Adding -1e4 to every score of a row rounds them to 0.001, so the order of summation shows.
 FULLY_MASKED_TOLERANCE = 5e-3
+PLUMBING = {
+    *("BertOp", "Placeholder", "Const", "VarHandleOp", "ReadVariableOp", "Identity", "IdentityN", "NoOp"),
+    *("PartitionedCall", "StatefulPartitionedCall"),
+}
 
 
 def masks(length):
@@ -96,24 +101,37 @@ def _ends(model, signature, tags):
     return graph, ends["graph" if model.is_frozen else signature]
 
 
-def nodes_of(path, op, signature="serving_default", tags=("serve",)):
+def signature_nodes(path, signature="serving_default", tags=("serve",)):
     graph, (_, outputs) = _ends(read_model(path), signature, tags)
-    return [node for node in nodes_behind(graph, outputs.values()) if node.op == op]
+    return nodes_behind(graph, outputs.values())
+
+
+def nodes_of(path, op, **signature):
+    return [node for node in signature_nodes(path, **signature) if node.op == op]
+
+
+def descriptions(path, **signature):
+    return [description_of(node) for node in nodes_of(path, "BertOp", **signature)]
 
 
 def fused_runs(path, **signature):
     """How many layers each BertOp of a signature holds, fewest first."""
-    return sorted(node.attr["num_layers"].i for node in nodes_of(path, "BertOp", **signature))
+    return sorted(len(description["layers"]) for description in descriptions(path, **signature))
 
 
 def rows_read(path, **signature):
     """The ways in which a signature's BertOps drop rows."""
-    return {
-        name
-        for node in nodes_of(path, "BertOp", **signature)
-        for name in ("first_row_only", "num_row_masks", "skip_padding")
-        if node.attr[name].b or node.attr[name].i
-    }
+    ways = set()
+    for description in descriptions(path, **signature):
+        rows, settings = description.get("rows", {}), description.get("settings", {})
+        found = {"first_row_only": rows.get("first"), "num_row_masks": rows.get("masks")}
+        ways |= {name for name, holds in (found | {"skip_padding": settings.get("skip_padding")}).items() if holds}
+    return ways
+
+
+def work_outside(path, **signature):
+    """The kinds of node, other than BertOp, with which a signature does more than hand tensors on."""
+    return {node.op for node in signature_nodes(path, **signature)} - PLUMBING
 
 
 def assert_same_answers(original, fused, cases=None, *, tolerance=TOLERANCE, make_feed=feed):

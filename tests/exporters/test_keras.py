@@ -9,7 +9,16 @@ import tf_keras
 from model_modifier.model import read_model
 from model_modifier.ops import row_count
 from model_modifier.replace import replace
-from tests.exporters.judge import Loaded, assert_same_answers, feed, fused_runs, masks, nodes_of, randomise
+from tests.exporters.judge import (
+    Loaded,
+    assert_same_answers,
+    descriptions,
+    feed,
+    fused_runs,
+    masks,
+    nodes_of,
+    randomise,
+)
 
 INPUTS = feed({name: tf.TensorSpec(None, tf.int32) for name in ("ids", "mask")}, masks(16)["holes"])
 
@@ -60,7 +69,7 @@ def test_multi_head_attention_fuses(library, options, tmp_path):
     # Keras 3's export passes an implicit mask to the first layer only, so the two layers differ.
     differ = library is keras and options["masking"] == "implicit"
     assert fused_runs(fused) == ([1, 1] if differ else [2])
-    assert sum(node.attr["num_masks"].i > 0 for node in nodes_of(fused, "BertOp")) == 1
+    assert [bool(layer["attention"]["masks"]) for layer in descriptions(fused)[0]["layers"]] == [True, False]
     assert not nodes_of(fused, "Softmax")
     assert_same_answers(Loaded(original), Loaded(fused))
 

@@ -9,7 +9,17 @@ from model_modifier.errors import RefusalError
 from model_modifier.model import read_model
 from model_modifier.replace import replace
 from model_modifier.settings import Settings
-from tests.exporters.judge import InSession, Loaded, assert_same_answers, batches, feed, masks, nodes_of, packings
+from tests.exporters.judge import (
+    InSession,
+    Loaded,
+    assert_same_answers,
+    batches,
+    descriptions,
+    feed,
+    masks,
+    nodes_of,
+    packings,
+)
 from tests.fixtures.archives import unpack
 from tests.spellings.encoder import Encoder, Spelling
 from tests.spellings.saving import module_of, save_module
@@ -52,19 +62,20 @@ def test_signatures_share_one_copy_of_each_layer(tmp_path):
     full, small = full_and_compact(unpack("keras_hub_classifier", tmp_path))
     saved = tf.train.list_variables(str(small / "variables" / "variables"))
 
-    assert sum(key.startswith("bert_layer") for key, _ in saved) == 2
+    assert len(saved) == len(descriptions(small)[0]["weights"])
     for signature in ("serve", "serving_default"):
         assert_same_answers(Loaded(full, signature), Loaded(small, signature), tolerance=0)
 
 
 def test_shared_layers_are_stored_and_packed_once(tmp_path):
     _, small = full_and_compact(save_module(Encoder(Spelling(shared=True, layers=3)), tmp_path), Settings())
-    (node,) = nodes_of(small, "BertOp")
+    (description,) = descriptions(small)
     runner = Loaded(small)
     inputs = feed(runner.specs, masks(8)["holes"])
     runner(inputs)
 
-    assert node.attr["compact_layers"].list.i == [0, 0, 0]
+    assert len(description["layers"]) == 3
+    assert len(tf.train.list_variables(str(small / "variables" / "variables"))) == 2  # the layer and the table
     with packings() as count:
         runner(inputs)
         assert count() == 0
@@ -99,7 +110,7 @@ def test_a_compact_model_refuses_what_it_no_longer_holds(fused, tmp_path):
     configure(fused, Changes(INT8, compact=True), output=small)
 
     for changes in (Changes(Settings(quantization=False)), Changes(reset=True)):
-        with pytest.raises(RefusalError, match="holds a layer's weights in int8 only, so it cannot run in fp32"):
+        with pytest.raises(RefusalError, match="holds its weights only in int8, not in fp32"):
             configure(small, changes)
     with pytest.raises(RefusalError, match="no longer holds the fp32 weights"):
         configure(small, Changes(calibrate=True, quant_factors_path=tmp_path / "ranges"))
@@ -113,7 +124,7 @@ def test_a_compact_model_keeps_the_precision_of_each_layer(fused, tmp_path):
 
     assert_same_answers(InSession(fused), InSession(small), batches(8), tolerance=0)
     for changes in (Changes(Settings(float_layers=(0,))), Changes(INT8, reset=True)):
-        with pytest.raises(RefusalError, match="so it cannot run in"):
+        with pytest.raises(RefusalError, match="holds its weights only in"):
             configure(small, changes)
 
 

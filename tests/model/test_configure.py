@@ -4,15 +4,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from model_modifier import op_library_path
 from model_modifier.configure_bert_op import configure, main
 from model_modifier.errors import RefusalError
 from model_modifier.model import read_model, write_in_place
-from model_modifier.ops import op_library_path
+from model_modifier.op.node import bert_ops, description_of
+from model_modifier.op.settings import DEFAULTS, Settings
 from model_modifier.replace import replace
-from model_modifier.settings import DEFAULTS, Settings, bert_ops, settings_of
 from tests.exporters.judge import InSession, feed, masks
 from tests.fixtures.archives import unpack
 from tests.model.files import contents
+from tests.spellings.checks import changed
+from tests.spellings.encoder import Encoder, Spelling
+from tests.spellings.saving import save_module
 
 MASK = masks(8)["right padding"]
 
@@ -27,7 +31,7 @@ def answer(path):
 
 
 def stored(path):
-    (settings,) = set(settings_of(read_model(path)))
+    (settings,) = {Settings.of(description_of(node)) for node in bert_ops(read_model(path))}
     return settings
 
 
@@ -145,10 +149,10 @@ def test_a_model_that_is_not_fused_is_refused(lookup):
         configure(lookup)
 
 
-@pytest.mark.parametrize(("name", "message"), [("format_version", "format version 2"), ("novel", "no attribute novel")])
+@pytest.mark.parametrize(("name", "message"), [("format_version", "format version 3"), ("novel", "no attribute novel")])
 def test_a_model_from_a_newer_release_is_refused(name, message, fused):
     model = read_model(fused)
-    bert_ops(model)[0].attr[name].i = 2
+    bert_ops(model)[0].attr[name].i = 3
     write_in_place(model)
     with pytest.raises(RefusalError, match=message):
         run(fused, "-q")
@@ -187,15 +191,64 @@ def test_calibration_runs_in_fp32_and_is_then_built_in(fused, encoder_exports, r
 
 @pytest.mark.parametrize("flag", ["-c", "-C"])
 def test_a_file_from_a_model_with_other_weights_is_refused(flag, fused, recorded):
-    retrained = tf.saved_model.load(fused)
-    retrained.weights["encoder/1/output/bias"].assign_add(tf.ones(12))
-    tf.train.Checkpoint(retrained).write(str(fused / "variables" / "variables"))
+    retrain(fused)
     with pytest.raises(RefusalError, match="another model"):
         run(fused, flag, "-p", recorded)
 
 
+def retrain(folder):
+    model = tf.saved_model.load(folder)
+    model.weights["encoder/1/output/bias"].assign_add(tf.ones(12))
+    tf.train.Checkpoint(model).write(str(folder / "variables" / "variables"))
+
+
+def test_calibration_is_not_used_with_new_weights(fused, recorded, tmp_path, caplog):
+    run(fused, "-C", "-q", "-p", recorded)
+    retrain(fused)
+    run(fused, "-r", "-q", "-o", tmp_path / "uncalibrated")
+
+    np.testing.assert_array_equal(answer(fused), answer(tmp_path / "uncalibrated"))
+    assert not configure(fused)[0].calibrated
+    assert "weights have changed" in caplog.text
+
+
+def test_a_model_that_is_left_recording_says_fp32_and_answers_once_moved(fused, encoder_exports, tmp_path):
+    (tmp_path / "here").mkdir()
+    run(fused, "-q", "-c", "-p", tmp_path / "here" / "ranges")
+    (tmp_path / "here").rmdir()
+
+    assert configure(fused)[0].precisions == ("fp32", "fp32")
+    np.testing.assert_array_equal(answer(fused), answer(encoder_exports[1]))
+
+
+WRAPPERS = {
+    "cond": lambda layer, x: tf.cond(tf.size(x) > 5, lambda: layer(x), lambda: x),
+    "while": lambda layer, x: tf.while_loop(lambda turn, _: turn < 2, lambda turn, x: (turn + 1, layer(x)), (0, x))[1],
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_calibration_inside_control_flow_fits_only_its_own_model(name, tmp_path):
+    def layer(self, x):
+        return WRAPPERS[name](lambda x: Encoder.layer(self, x), x)
+
+    fused = tmp_path / "fused"
+    replace(save_module(changed(Spelling(layers=2, masking="none"), layer=layer), tmp_path), fused)
+    run(fused, "-c", "-p", tmp_path / "ranges")
+    answer(fused)
+    run(fused, "-C", "-q", "-o", tmp_path / "calibrated")
+    assert all(summary.calibrated for summary in configure(tmp_path / "calibrated"))
+
+    model = tf.saved_model.load(fused)
+    for variable in model.weights.values():
+        variable.assign(variable * 1.5)
+    tf.train.Checkpoint(model).write(str(fused / "variables" / "variables"))
+    with pytest.raises(RefusalError, match="another model"):
+        run(fused, "-C", "-q")
+
+
 def newer_version(features):
-    features["format_version"].int64_list.value[0] = 2
+    features["format_version"].int64_list.value[0] = 3
 
 
 def not_a_number(features):
@@ -207,7 +260,7 @@ def too_few(features):
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"), [(newer_version, "format version 2"), (not_a_number, "damaged"), (too_few, "damaged")]
+    ("damage", "message"), [(newer_version, "format version 3"), (not_a_number, "damaged"), (too_few, "damaged")]
 )
 def test_a_malformed_calibration_file_is_refused(damage, message, fused, recorded):
     file = tf.train.Features.FromString(recorded.read_bytes())

@@ -68,7 +68,8 @@ def test_a_session_follows_assignments_and_its_own_saver(layout, use_resource, t
         with runner.session.graph.as_default():
             for variable in v1.global_variables():
                 if "embeddings" not in variable.name:
-                    runner.session.run(variable.assign(initial_value(variable.name, *variable.shape, seed=1)))
+                    name = variable.op.name.removesuffix("/handle")
+                    runner.session.run(variable.assign(initial_value(name, *variable.shape, seed=1)))
 
     def restore(runner):
         runner.session.run("save/restore_all", {"save/Const:0": str(path / "variables" / "variables")})
