@@ -5,11 +5,12 @@ from functools import partial
 
 from model_modifier.bert.draft import Axes, Operand, Parameter, parts_of
 from model_modifier.bert.plan import Plan
-from model_modifier.bert.steps import ROW_AXES
+from model_modifier.bert.steps import named
 from model_modifier.graph.body import Node, Tensor, reachable
 from model_modifier.normal.form import NormalForm
 from model_modifier.normal.terms import Term
 from model_modifier.op.samples import BATCH, Inputs
+from model_modifier.shapes.sizes import Size
 from model_modifier.verify.samples import Fill, Trial
 
 _LENGTH = 12
@@ -18,12 +19,16 @@ _LENGTH = 12
 def trial_of(form: NormalForm, plan: Plan, replacements: Mapping[Node, Tensor], others: Iterable[Node]) -> Trial:
     """`others` are the nodes that other ops replace."""
     wired, inputs = plan.wired, Inputs(plan.wired.description)
+    wanted = {"batch": BATCH, **dict.fromkeys(("token", "query", "key"), inputs.longest(_LENGTH))}
     fills: dict[Tensor, Fill] = {}
+    lengths: dict[Size, int] = {}
     given = [parameter.tensor for parameter in parts_of(plan.draft, Parameter)]
     for operand in parts_of(plan.draft, Operand):
         axes = _source_axes(plan.form_of(operand.term), operand)
         source = plan.form_of(operand.term).source(operand.term).tensor
         fills[source] = partial(inputs.one, wired.inputs.index(operand.tensor), axes)
+        sizes = zip(form.shapes.shape(source), axes, strict=True) if form.shapes.has_shape(source) else ()
+        lengths |= {size: wanted[axis] for size, axis in sizes if axis in wanted}
     given += [*fills, *_read_by_new_nodes(form, wired.inputs)]
     results, between = _compared(form, replacements, plan.is_partial)
     given += (node.output for node in others)
@@ -32,8 +37,9 @@ def trial_of(form: NormalForm, plan: Plan, replacements: Mapping[Node, Tensor], 
     first = plan.run[0].input
     if "embeddings" not in plan.draft:
         terms.add(first.term)
-    wanted = {"batch": BATCH, "token": inputs.longest(_LENGTH)}
-    lengths = {size: wanted.get(ROW_AXES[slot], 0) for slot, size in zip(first.slots, first.term.sizes, strict=True)}
+    lengths |= {
+        size: wanted[axis] for axis, size in zip(named(first).axes, first.term.sizes, strict=True) if axis in wanted
+    }
     return Trial(form, results, _with_holders(form, terms), replacements, fills, lengths)
 
 

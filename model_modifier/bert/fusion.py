@@ -13,6 +13,7 @@ from model_modifier.bert.report import Encoder
 from model_modifier.errors import RefusalError
 from model_modifier.graph.body import SHAPE_READERS, Body, Node, Tensor, reachable
 from model_modifier.graph.edit import anchors, data_ends, redirected, substitute
+from model_modifier.graph.ops import STAND_IN
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.match.search import search_body
@@ -89,7 +90,8 @@ class BertTarget:
         layers = {node: plan for plan in plans for layer in plan.run for node in layer.occurrence.nodes}
         with redirected(body, stand_ins | dict(_shape_readers(body, stand_ins, layers))) as fused:
             encoders = [plan.stand_in for plan in plans]
-            later = NormalForm(fused.nodes, _fetched(fused), trusted=reachable(encoders, Node.predecessors))
+            trusted = reachable(encoders, Node.predecessors)
+            later = NormalForm(fused.nodes, _fetched(fused), assumed_rank=form.shapes.assumed_rank, trusted=trusted)
             later_emitter, too_late = Emitter(fused, later, scope="fused/head"), fused.after(encoders)
             ends = [*data_ends(fused), *anchors(fused)]
             for plan in plans:
@@ -162,7 +164,8 @@ def _feeders(body: Body, op: Node, too_late: set[Node]) -> Callable[[Node], bool
     """Tells which nodes the op may wait for. A session must not need more placeholders for a fetch than it did."""
     if not body.is_session:
         return lambda node: node not in too_late
-    needed, fetches = reachable([op], Node.predecessors), body.after([op]).intersection(anchors(body))
+    needed = reachable([op], Node.predecessors)
+    fetches = {node for node in body.after([op]).intersection(anchors(body)) if node.op != STAND_IN}
 
     def can_feed(node: Node) -> bool:
         behind = (source for source in reachable([node], Node.predecessors) if source not in needed)

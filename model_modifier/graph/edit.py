@@ -22,7 +22,7 @@ def substitute(body: Body, replacements: Mapping[Node, Tensor], dropped: Collect
     unused = {node for node in (*live, *ghosts) if node not in used}
     body.nodes = in_order(body.nodes)
     for node in body.nodes:
-        if node in used and not unused.isdisjoint(node.controls):
+        if (node in used or node in replacements) and not unused.isdisjoint(node.controls):
             node.controls = _awaited(node, unused, is_replaced=node in replacements)
             if node.op == "NoOp" and not node.controls and not body.is_session:
                 unused.add(node)

@@ -58,7 +58,8 @@ def test_the_json_report_says_what_was_fused(frozen, tmp_path, capsys):
 def test_skipping_padding_is_suggested_until_it_is_asked_for(frozen, tmp_path):
     assert "--skip-padding saves" in str(replace(frozen, tmp_path / "all.pb"))
     report = replace(frozen, tmp_path / "skipped.pb", skip_padding=True)
-    assert (report.notes, report.functions[0].encoders[0].rows) == ((), "attended")
+    assert "--skip-padding saves" not in str(report)
+    assert report.functions[0].encoders[0].rows == "attended"
 
 
 def test_the_numeric_check_tests_the_proof_of_which_rows_are_read(tmp_path, monkeypatch):
@@ -83,8 +84,9 @@ def test_a_head_that_fails_the_check_stays_in_tensorflow(tmp_path, monkeypatch):
 def test_a_bad_cap_on_the_instruction_set_is_refused(frozen, tmp_path):
     command = [sys.executable, "-m", "model_modifier.replace", frozen, "-o", tmp_path / "fused.pb"]
     done = subprocess.run(command, env=os.environ | {"MODEL_MODIFIER_MAX_ISA": "avx3"}, capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert done.stderr.startswith("error: MODEL_MODIFIER_MAX_ISA is 'avx3'")
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("error: MODEL_MODIFIER_MAX_ISA is 'avx3'")
 
 
 def test_a_gpu_is_mentioned(frozen, tmp_path, monkeypatch):

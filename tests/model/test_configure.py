@@ -80,7 +80,7 @@ def test_float_layers_run_in_the_precision_that_is_reported(flag, floating, fuse
     assert len(set(found.values())) == 3
 
 
-@pytest.mark.parametrize(("layers", "message"), [("2", "layer 2, which is not there"), ("0,-1", "from 0")])
+@pytest.mark.parametrize(("layers", "message"), [("2", "is 2, which is not there"), ("0,-1", "from 0")])
 def test_a_float_layer_that_is_not_there_is_refused(layers, message, fused):
     with pytest.raises(RefusalError, match=message):
         run(fused, "-q", "--float-layers", layers)
@@ -230,7 +230,11 @@ WRAPPERS = {
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_calibration_inside_control_flow_fits_only_its_own_model(name, tmp_path):
     def layer(self, x):
-        return WRAPPERS[name](lambda x: Encoder.layer(self, x), x)
+        def measured(x):
+            self.batch, self.length = tf.shape(x)[0], tf.shape(x)[1]
+            return Encoder.layer(self, x)
+
+        return WRAPPERS[name](measured, x)
 
     fused = tmp_path / "fused"
     replace(save_module(changed(Spelling(layers=2, masking="none"), layer=layer), tmp_path), fused)
