@@ -10,6 +10,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.graph.body import SHAPE_READERS, Node, Tensor
 from model_modifier.match.search import is_boundary
+from model_modifier.model.sessions import unoptimized_config
 from model_modifier.shapes.constants import vector
 from model_modifier.shapes.sizes import Unknown
 from model_modifier.verify.samples import Samples, Trial
@@ -34,7 +35,7 @@ class Bench:
         return hashlib.sha256(self._graph.SerializeToString(deterministic=True)).digest(), tuple(origins)
 
     def session(self) -> tf.compat.v1.Session:
-        return cpu_session(self._graph)
+        return cpu_session(self._graph, unoptimized_config())
 
     def feeds(self) -> dict[str, np.ndarray]:
         return dict(zip(self._fed.values(), self._samples.arrays(list(self._fed)), strict=True))

@@ -9,7 +9,6 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.graph.body import Node, Tensor, reachable
 from model_modifier.model import Checkpoint, Variable
-from model_modifier.model.sessions import unoptimized_config
 
 # These only hand a value on: a read of a variable, and the way into TensorFlow 1's conditionals and loops.
 _PASSING = frozenset({"Identity", "ReadVariableOp", "Switch", "RefSwitch", "Enter", "RefEnter"})
@@ -57,7 +56,11 @@ class StoredValues:
 
 
 def evaluate(tensors: Sequence[Tensor], feeds: Mapping[Tensor, np.ndarray]) -> list[np.ndarray]:
-    """Runs the pure nodes between `feeds` and `tensors`. The feeds may have any shape."""
+    """Runs the pure nodes between `feeds` and `tensors`. The feeds may have any shape.
+
+    The graph optimiser is on, as it is for the model's users: it may round otherwise, as when it turns a division into
+    a product.
+    """
     graph = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
     names: dict[Node, str] = {}
     fed = {tensor.node: array for tensor, array in feeds.items()}
@@ -77,15 +80,13 @@ def evaluate(tensors: Sequence[Tensor], feeds: Mapping[Tensor, np.ndarray]) -> l
             stored = NodeDef(op=node.op, attr=node.attributes(), input=map(name, node.inputs))
         stored.name = name(node.output).removesuffix(":0")
         graph.node.append(stored)
-    with cpu_session(graph) as session:
+    with cpu_session(graph, tf.compat.v1.ConfigProto()) as session:
         return list(session.run(fetches, {f"{names[node]}:0": fed[node] for node in fed if node in names}))
 
 
-def cpu_session(graph_def: GraphDef) -> tf.compat.v1.Session:
-    """Runs the graph as it is written."""
+def cpu_session(graph_def: GraphDef, config: tf.compat.v1.ConfigProto) -> tf.compat.v1.Session:
     with tf.Graph().as_default() as graph:
         tf.graph_util.import_graph_def(graph_def, name="")
-    config = unoptimized_config()
     config.device_count["GPU"] = 0
     return tf.compat.v1.Session(graph=graph, config=config)
 
