@@ -69,8 +69,8 @@ def replace(
     if not any(ledger.changes for _, ledger in ledgers):
         raise _nothing_matched(stored, checked, [ledger for _, ledger in ledgers])
     functions = tuple(FunctionReport.of(name, ledger) for name, ledger in ledgers if ledger.changes or ledger.left)
-    write_model(compacted(stored) if compact else stored, output, force=force)
     notes = [*(note for _, ledger in ledgers for note in ledger.notes), *_notes(stored, functions)]
+    write_model(compacted(stored) if compact else stored, output, force=force)
     return Report(str(model), str(output), functions, tuple(dict.fromkeys(notes)))
 
 

@@ -32,7 +32,7 @@ class Encoder:
     numeric check was not run.
     """
     precision_error: float | None
-    """In int8 or bfloat16, the last layer's error as a share of how much its output varies between tokens."""
+    """In int8 or bfloat16, the root-mean-square error of the last layer, as a share of its output."""
 
     @classmethod
     def of(cls, description: Description, error: float | None, precision_error: float | None) -> "Encoder":
@@ -67,7 +67,7 @@ class Encoder:
             cosine = (1 + self.precision_error**2) ** -0.5
             lines.append(
                 f"  {self.precision}: the last layer differs from fp32 by {self.precision_error:.1%} on test input "
-                f"(a cosine of {cosine:.4f})"
+                f"(a cosine of about {cosine:.4f})"
             )
         return "\n".join(lines)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from model_modifier.graph.body import Node
 from model_modifier.graph.unsupported import UnsupportedError
-from model_modifier.shapes.sizes import Shape
 
 IDENTITIES = frozenset({"Identity", "StopGradient", "Snapshot", "PreventGradient", "DeepCopy"})
 RESHAPES = frozenset({"Reshape", "ExpandDims", "Squeeze"})
@@ -30,7 +29,7 @@ SHAPE_KEEPING = IDENTITIES | {
 """Their first output has the shape of their first input."""
 
 
-def contraction(node: Node, shapes: Sequence[Shape]) -> tuple[list[list[str]], list[str]]:
+def contraction(node: Node, shapes: Sequence[tuple]) -> tuple[list[list[str]], list[str]]:
     """The labels of the axes of each operand and of the result."""
     ranks = [len(shape) for shape in shapes]
     operands, _, result = _equation(node, shapes).partition("->")
@@ -45,7 +44,7 @@ def contraction(node: Node, shapes: Sequence[Shape]) -> tuple[list[list[str]], l
     return inputs, output
 
 
-def _equation(node: Node, shapes: Sequence[Shape]) -> str:
+def _equation(node: Node, shapes: Sequence[tuple]) -> str:
     if node.op == "Einsum":
         return node.attr("equation").s.decode(errors="replace").replace(" ", "")
     if node.op != "Conv2D":

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,27 @@ from model_modifier.op.summary import precision_name
 from model_modifier.op.weights import Weights
 
 LIMIT = 0.1
-"""Of `relative_error`. An error of this size leaves a cosine of 0.995."""
+"""Of the error, as a share of the output. This leaves a cosine of 0.995. Trained BERTs have 0.04 to 0.06 in int8."""
+VARIATION_LIMIT = 0.25
+"""As a share of how much the output varies between tokens, since a large part that all have would hide the error."""
 _LENGTH = 32
+
+
+class Error(NamedTuple):
+    """The root-mean-square error of a layer's rows."""
+
+    of_output: float
+    of_variation: float
+
+    @property
+    def is_acceptable(self) -> bool:
+        return self.of_output <= LIMIT and self.of_variation <= VARIATION_LIMIT
 
 
 @dataclass(frozen=True)
 class Verdict:
     error: float
-    """The `relative_error` of the last layer's output, once `settings` are applied."""
+    """Of the last layer, as a share of its output, once `settings` are applied."""
     settings: Settings
     ruined: tuple[int, ...] = ()
     """The layers that `settings` keep in float, though int8 was asked for."""
@@ -31,22 +45,20 @@ class Verdict:
         if not self.ruined:
             return None
         return (
-            f"int8 would change the encoder's output by more than {LIMIT:.0%}, so these layers, counted from 0, "
+            "int8 would change the encoder's output too much, so these layers, counted from 0, "
             f"stay in float: {', '.join(map(str, self.ruined))}."
         )
 
 
-def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
-    """The root-mean-square difference, as a share of how much a channel varies from token to token.
-
-    What all tokens have in common would hide the error, and tells a head nothing.
-    """
+def error_of(expected: np.ndarray, actual: np.ndarray) -> Error:
     rows = np.isfinite(expected).all(axis=-1)
     expected, actual = expected[rows].astype(np.float64), actual[rows]
     if np.array_equal(expected, actual):
-        return 0.0
-    spread = max(np.linalg.norm(expected - expected.mean(axis=0)), 0.1 * np.linalg.norm(expected))
-    return float(np.nan_to_num(np.linalg.norm(actual - expected) / spread, nan=np.inf))
+        return Error(0.0, 0.0)
+    difference, size = np.nan_to_num(np.linalg.norm(actual - expected), nan=np.inf), np.linalg.norm(expected)
+    # Rows that hardly vary, as those of a deep untrained stack, would turn any rounding into a large share.
+    variation = max(np.linalg.norm(expected - expected.mean(axis=0)), 0.1 * size)
+    return Error(float(difference / size), float(difference / variation))
 
 
 class PrecisionCheck:
@@ -80,23 +92,23 @@ class _Trials:
 
     def verdict(self) -> Verdict:
         error = self._error(Settings())
-        if error <= LIMIT:
-            return Verdict(error, Settings())
+        if error.is_acceptable:
+            return Verdict(error.of_output, Settings())
         layers = precisions(self._encoder)
         suspects = [layer for layer, precision in enumerate(layers) if precision == "int8"]
         floats = set(range(len(layers))) - set(suspects)
-        suspects.sort(key=lambda suspect: -self._error(_in_float(set(range(len(layers))) - {suspect})))
+        suspects.sort(key=lambda suspect: self._error(_in_float(set(range(len(layers))) - {suspect})), reverse=True)
         for count in range(1, len(suspects) + 1):
             settings = _in_float(floats.union(suspects[:count]))
-            if (error := self._error(settings)) <= LIMIT:
-                return Verdict(error, settings, tuple(sorted(suspects[:count])))
+            if (error := self._error(settings)).is_acceptable:
+                return Verdict(error.of_output, settings, tuple(sorted(suspects[:count])))
         raise RefusalError(
-            f"In {precision_name(layers)} the encoder's output changes by {error:.0%} on test input, "
-            f"where {LIMIT:.0%} is allowed. Leave bfloat16 out."
+            f"In {precision_name(layers)} the encoder's output changes by {error.of_output:.0%} on test input, which "
+            f"is {error.of_variation:.0%} of how much it varies between tokens. Leave bfloat16 out."
         )
 
-    def _error(self, settings: Settings) -> float:
-        return relative_error(self._expected, self._run(settings))
+    def _error(self, settings: Settings) -> Error:
+        return error_of(self._expected, self._run(settings))
 
     def _run(self, settings: Settings) -> np.ndarray:
         with native() as module:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from model_modifier.configure_bert_op import Changes, configure
 from model_modifier.errors import RefusalError
-from model_modifier.op.precision import relative_error
+from model_modifier.op.precision import error_of
 from model_modifier.replace import replace
 from model_modifier.settings import Settings
 from tests.exporters.judge import InSession, feed, masks
@@ -33,7 +33,7 @@ def ruined(tmp_path_factory):
 def error(original, fused):
     before, after = InSession(original), InSession(fused)
     inputs = feed(before.specs, masks(8)["holes"])
-    return relative_error(before(inputs)["result"], after(inputs)["result"])
+    return error_of(before(inputs)["result"], after(inputs)["result"]).of_output
 
 
 def test_replace_keeps_a_layer_that_int8_ruins_in_float_and_says_so(ruined, tmp_path):
@@ -51,6 +51,12 @@ def test_configure_does_the_same(ruined, tmp_path, caplog):
 
     assert summary.precisions == ("int8", "fp32", "int8")
     assert "stay in float: 1." in caplog.text
+
+
+def test_an_error_is_not_hidden_by_what_all_tokens_have_in_common():
+    rows = np.random.default_rng(0).normal(size=(2, 2, 50, 8))
+    assert error_of(rows[0], rows[0] + 0.05 * rows[1]).is_acceptable
+    assert not error_of(rows[0] + 8, rows[0] + 8 + 0.5 * rows[1]).is_acceptable
 
 
 def test_weights_that_bfloat16_ruins_are_refused(tmp_path):
