@@ -10,10 +10,10 @@ from model_modifier.bert.lookups import along, dims_of, read_first_rows, read_ga
 from model_modifier.bert.steps import Steps, named
 from model_modifier.graph import ops
 from model_modifier.graph.body import Node, Tensor, reachable
+from model_modifier.graph.branching import GUARD
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.outcomes import Captured
 from model_modifier.normal.algebra import is_multiple, weighted
-from model_modifier.normal.emit import FLOAT
 from model_modifier.normal.terms import LEAF, PRODUCT, SUM, Ref, operands
 from model_modifier.shapes.sizes import known
 from model_modifier.verify.stored_values import is_stored
@@ -59,7 +59,7 @@ class Embeddings:
     def _lookup(self, ref: Ref) -> Draft:
         if ref.term.op == "sum":
             return self._one_hot(ref)
-        if ref.term.op != LEAF or "channel" not in ref.axes or ref.term.view.tensor.dtype != FLOAT:
+        if ref.term.op != LEAF or "channel" not in ref.axes or not self._form.is_float(ref.term.view.tensor):
             raise UnsupportedError("it is no lookup")
         tensor = ref.term.view.tensor
         if tensor.node.op in ops.GATHERS and not is_stored(tensor):
@@ -126,7 +126,7 @@ def _results(node: Node, readers: dict[Tensor, list[Node]]) -> list[Tensor]:
 def read_checks(formulas: Formulas, nodes: Iterable[Node], inputs: set[Tensor]) -> dict[Node, Draft]:
     """The graph's assertions about `inputs`, such as that each id is in the vocabulary, for the op to make."""
     checks = {}
-    for node in (node for node in nodes if node.op == "Assert" and node.inputs):
+    for node in (node for node in nodes if node.op == "Assert" and node.inputs and GUARD not in node.stored.attr):
         with suppress(UnsupportedError):
             holds = formulas.of(_asserted(formulas, node.inputs[0]))
             if all(operand.tensor in inputs for operand in parts_of(holds, Operand)):

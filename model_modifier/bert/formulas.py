@@ -69,9 +69,13 @@ class Formulas:
         self.can_feed = can_feed
         self._operands: dict[Ref, Operand] = {}
         self._budget = 0
+        self._given: set[Term] = set()
 
     def of(self, ref: Ref) -> Formula:
         """Where nothing more can be proved, TensorFlow computes the rest. Raises `UnsupportedError` if it cannot."""
+        self._budget, self._given = _MOST_TERMS, set()
+        # What TensorFlow computes for one place, such as a count along the queries, serves for all.
+        self._given = {operand.term for operand in parts_of(self._formula(ref), Operand)}
         self._budget = _MOST_TERMS
         formula = self._formula(ref)
         is_large = any({"query", "key"} <= set(operand.axes) for operand in parts_of(formula, Operand))
@@ -104,7 +108,7 @@ class Formulas:
         if ref.term.op == CONSTANT and not math.isnan(ref.term.number):
             return ref.term.number
         self._budget -= 1
-        if self._budget > 0 and (rule := _RULES.get(ref.term.op)):
+        if self._budget > 0 and ref.term not in self._given and (rule := _RULES.get(ref.term.op)):
             with suppress(UnsupportedError):
                 return rule(self, ref)
         return self.operand(ref)
@@ -127,7 +131,9 @@ class Formulas:
         (operand,) = operands(ref)
         attributes: dict[str, bytes] = dict(ref.term.detail)  # type: ignore[call-overload]
         source, target = (tf.as_dtype(AttrValue.FromString(attributes[name]).type) for name in ("SrcT", "DstT"))
-        if target not in (tf.bool, tf.int32, tf.int64, tf.float32, tf.float64):
+        if source in (tf.float16, tf.bfloat16) and not target.is_floating:
+            raise UnsupportedError(f"rounding to {source.name} may change the whole number")
+        if target.as_datatype_enum not in {*_INPUT_TYPES, tf.float64.as_datatype_enum, *self.form.halves}:
             raise UnsupportedError(f"a cast to {target.name} may round or wrap")
         if target.is_bool:
             return call("not_equal", self._exact(operand), 0)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from model_modifier.bert.check import trial_of
 from model_modifier.bert.draft import Parameter, parts_of
 from model_modifier.bert.layers import Layer, join_runs, read_layer
 from model_modifier.bert.names import hide_changed
 from model_modifier.bert.plan import Plan
+from model_modifier.bert.refusals import explain
 from model_modifier.bert.report import Encoder
 from model_modifier.errors import RefusalError
 from model_modifier.graph.body import SHAPE_READERS, Body, Node, Tensor, reachable
@@ -26,9 +27,6 @@ from model_modifier.rewrite.target import Ledger
 from model_modifier.verify.check import NumericCheck
 from model_modifier.verify.stored_values import is_stored
 
-_NEAR_MISS = 4
-"""A residual sum and a dense layer get this far, so an attempt that gets further is worth a mention."""
-
 
 @dataclass(frozen=True)
 class BertTarget:
@@ -40,12 +38,12 @@ class BertTarget:
     def reference_weights(self, body: Body) -> list[str]:
         if not any(node.op in REFERENCE_OPS for node in body.nodes):
             return []
-        plans = self._plan(body, *self._runs(body, Ledger()), Ledger(), has_extras=True)
+        plans = self._plan(body, *self._runs(body, Ledger(), explains=False), Ledger(), has_extras=True)
         weights = (parameter.tensor.node for plan in plans for parameter in parts_of(plan.draft, Parameter))
         return [node.name for node in reachable(weights, Node.producers) if node.op in REFERENCE_OPS]
 
     def rewrite(self, body: Body, ledger: Ledger) -> None:
-        form, runs = self._runs(body, ledger)
+        form, runs = self._runs(body, ledger, explains=True)
         plans = self._plan(body, form, runs, ledger, has_extras=True)
         try:
             errors = self._errors(form, plans)
@@ -62,17 +60,15 @@ class BertTarget:
                 "If one has not, BertOp will refuse it: state its shape in the graph, and run `replace` again."
             )
 
-    def _runs(self, body: Body, ledger: Ledger) -> tuple[NormalForm, list[list[Layer]]]:
+    def _runs(self, body: Body, ledger: Ledger, *, explains: bool) -> tuple[NormalForm, list[list[Layer]]]:
         form, findings = search_body(body, self.recipe.pattern.root)
-        ledger.record(findings, "layer")
+        if explains:
+            ledger.left += explain(form, findings, self.recipe.pattern.root)
+        ledger.record(replace(findings, leaks=[leak for leak in findings.leaks if not leak.is_circular]), "layer")
         layers = []
         for occurrence in findings.occurrences:
             with ledger.or_left(occurrence, "layer"):
                 layers.append(read_layer(form, self.recipe, occurrence))
-        miss = findings.miss
-        is_elsewhere = miss and not any(miss.term.origin in found.nodes for found in findings.occurrences)
-        if layers and miss and is_elsewhere and miss.progress > _NEAR_MISS:
-            ledger.left.append(f"Something like a layer stays in TensorFlow. The match stopped {miss}.")
         return form, join_runs(form, layers)
 
     def _plan(
@@ -90,8 +86,8 @@ class BertTarget:
         layers = {node: plan for plan in plans for layer in plan.run for node in layer.occurrence.nodes}
         with redirected(body, stand_ins | dict(_shape_readers(body, stand_ins, layers))) as fused:
             encoders = [plan.stand_in for plan in plans]
-            trusted = reachable(encoders, Node.predecessors)
-            later = NormalForm(fused.nodes, _fetched(fused), assumed_rank=form.shapes.assumed_rank, trusted=trusted)
+            trusted, rank = reachable(encoders, Node.predecessors), form.shapes.assumed_rank
+            later = NormalForm(fused.nodes, _fetched(fused), halves=form.halves, assumed_rank=rank, trusted=trusted)
             later_emitter, too_late = Emitter(fused, later, scope="fused/head"), fused.after(encoders)
             ends = [*data_ends(fused), *anchors(fused)]
             for plan in plans:
@@ -119,7 +115,7 @@ class BertTarget:
         if verdict:
             description = verdict.settings.applied_to(description)
             ledger.notes += filter(None, [verdict.note])
-        ledger.changes.append(Encoder.of(description, error, verdict.error if verdict else None))
+        ledger.changes.append(Encoder.of(description, error, verdict.error if verdict else None, plan.graph_precision))
         return plan.wired.emit(plan.emitter, description)
 
 

@@ -13,7 +13,6 @@ from model_modifier.bert.steps import ROW_AXES, Steps
 from model_modifier.graph import ops
 from model_modifier.graph.body import SHAPE_READERS, Node, Tensor, reachable
 from model_modifier.graph.unsupported import UnsupportedError
-from model_modifier.normal.emit import FLOAT
 from model_modifier.normal.terms import LEAF, Ref
 from model_modifier.shapes.slices import WHOLE
 
@@ -76,7 +75,7 @@ class Head:
         """An `Identity` keeps its name and its work, as it may be all that a caller knows the output by."""
         tensor = node.output
         is_replaceable = node in self._original and node.is_pure and len(node.outputs) == 1
-        if not is_replaceable or tensor.dtype != FLOAT or not self._form.has_value(tensor):
+        if not is_replaceable or not self._form.is_float(tensor) or not self._form.has_value(tensor):
             return None
         value = self._form.value(tensor)
         if node.op in ops.IDENTITIES | {"IdentityN", "EnsureShape"} or value.repeats:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -15,13 +15,14 @@ from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.outcomes import Bindings, Captured, SizeOf
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.match.search import Occurrence
-from model_modifier.normal.emit import FLOAT
 from model_modifier.normal.form import NormalForm
 from model_modifier.normal.terms import Term
 from model_modifier.op import format_1
 from model_modifier.op.node import OP
 from model_modifier.shapes.sizes import known
 
+_TOKENS = 1
+"""Their place among the axes of a layer's input."""
 _NEEDED = {
     "input",
     *(f"{part}_kernel" for part in ("query", "key", "value", "attention", "intermediate", "output")),
@@ -43,7 +44,11 @@ class Layer:
     hidden_size: int
     masks: tuple[Mask, ...]
     draft: Draft
-    """All of its description but the masks, which layers share."""
+    """All of its description but the masks, which layers share, and `row_factor`."""
+    row_factor: Captured | None
+    """Multiplies each row of the attention's output, as a mask of the queries does."""
+    is_first_only: bool
+    """Whether it has the first query alone, and so gives one row."""
 
 
 class Captures:
@@ -97,19 +102,24 @@ def check_target(recipe: CheckedRecipe) -> None:
 
 def read_layer(form: NormalForm, recipe: CheckedRecipe, occurrence: Occurrence) -> Layer:
     """Raises `UnsupportedError`, with the reason, if BertOp cannot compute it."""
-    dtype = occurrence.results[0].dtype
-    if dtype != FLOAT:
-        raise UnsupportedError(f"it computes in {tf.as_dtype(dtype).name}, and BertOp takes float32")
+    if not form.is_float(result := occurrence.results[0]):
+        name = tf.as_dtype(result.dtype).name
+        raise UnsupportedError(f"it computes in {name}, more exactly than BertOp can. Export it in float32")
     bindings = _named_bindings(recipe, occurrence.bindings)
     layer_input = bindings.get("input")
-    if not isinstance(layer_input, Captured) or layer_input.term.sizes != _permuted(occurrence, layer_input):
+    first_row, row_factor = bindings.pop("first_row", None), bindings.pop("row_factor", None)
+    if not isinstance(layer_input, Captured) or not _keeps_shape(
+        occurrence, layer_input, is_first_only=bool(first_row)
+    ):
         raise UnsupportedError("its result does not have the shape of its input")
+    if first_row:
+        occurrence = _with_slice(form, occurrence, first_row, layer_input)
     captures = Captures(form, bindings)
     draft = _describe(captures)
     if captures.unread:
         raise UnsupportedError(f"BertOp has no use for its `{min(captures.unread)}`")
     masks = tuple(_mask(form, record) for record in bindings.get("masks") or ())
-    return Layer(occurrence, layer_input, captures.size("hidden"), masks, draft)
+    return Layer(occurrence, layer_input, captures.size("hidden"), masks, draft, row_factor, bool(first_row))
 
 
 def _describe(captures: Captures) -> Draft:
@@ -143,9 +153,20 @@ def _named_bindings(recipe: CheckedRecipe, bindings: Bindings) -> Bindings:
     return named | {format_1.TARGET_ATTRIBUTES.get(name, name): stated[name] for name in stated}
 
 
-def _permuted(occurrence: Occurrence, captured: Captured) -> tuple | None:
-    sizes = dict(zip(occurrence.slots, occurrence.term.sizes, strict=True))
-    return tuple(map(sizes.get, captured.slots)) if len(sizes) == len(captured.slots) else None
+def _keeps_shape(occurrence: Occurrence, layer_input: Captured, *, is_first_only: bool) -> bool:
+    sizes = dict(zip(layer_input.slots, layer_input.term.sizes, strict=True))
+    if is_first_only:
+        sizes.pop(_TOKENS, None)
+    return sizes == dict(zip(occurrence.slots, occurrence.term.sizes, strict=True))
+
+
+def _with_slice(form: NormalForm, occurrence: Occurrence, row: Captured, rows: Captured) -> Occurrence:
+    """The match, with the node that takes the first row of its input. Raises `UnsupportedError` if none does."""
+    slicing = form.source(row.term).tensor
+    kept = [rows.slots.index((0, 2)[slot]) for slot in row.slots]
+    if form.first_elements(row.term) != (rows.term, tuple(kept)):
+        raise UnsupportedError("its queries come from another row than the first, which BertOp cannot compute")
+    return replace(occurrence, nodes=occurrence.nodes | {slicing.node}, given=occurrence.given - {row.term})
 
 
 def _mask(form: NormalForm, record: Mapping) -> Mask:
@@ -168,7 +189,7 @@ def join_runs(form: NormalForm, layers: Sequence[Layer]) -> list[list[Layer]]:
     ending_in: dict[Term, list[Layer]] = {}
     for layer in layers:
         run = ending_in.pop(layer.input.term, None)
-        continues = run is not None and run[-1].occurrence.slots == layer.input.slots
+        continues = run is not None and not run[-1].is_first_only and run[-1].occurrence.slots == layer.input.slots
         if run is None or not continues or _is_read(form, holders[layer.input.term], layer):
             runs.append(run := [])
         run.append(layer)

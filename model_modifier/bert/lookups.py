@@ -12,7 +12,7 @@ from model_modifier.graph import ops
 from model_modifier.graph.body import Node, Tensor
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.outcomes import Captured
-from model_modifier.normal.emit import FLOAT, Emitter
+from model_modifier.normal.emit import Emitter
 from model_modifier.normal.form import NormalForm
 from model_modifier.normal.layout import Layouts
 from model_modifier.normal.terms import LEAF, Axis, Ref
@@ -56,7 +56,7 @@ def along(form: NormalForm, tensor: Tensor, dims: Dims) -> Ref:
 def read_gather(form: NormalForm, emitter: Emitter, leaf: Ref, column: Axis) -> Gather:
     """A leaf that takes whole rows of a stored matrix, whose columns run along `column`."""
     node = leaf.term.view.tensor.node
-    if node.op not in ops.GATHERS or node.is_fed or node.attr("batch_dims").i or node.output.dtype != FLOAT:
+    if node.op not in ops.GATHERS or node.is_fed or node.attr("batch_dims").i or not form.is_float(node.output):
         raise UnsupportedError(f"{node} is no lookup")
     *index_dims, columns = dims_of(form, leaf) or [[]]
     if [axis for axis, _ in columns] not in ([column], []) or not is_stored(node.inputs[0]):
@@ -142,7 +142,7 @@ def _variable_table(emitter: Emitter, gather: Node) -> tuple[Parameter, int]:
     variable = origin(gather.inputs[0]).node.variable
     if variable is None or len(variable.shape) != 2 or min(variable.shape) < 1:
         raise UnsupportedError(f"{gather} does not read a matrix")
-    read = emitter.node(NodeDef(op="ReadVariableOp", attr={"dtype": {"type": FLOAT}}), gather.inputs[:1])
+    read = emitter.node(NodeDef(op="ReadVariableOp", attr={"dtype": {"type": gather.output.dtype}}), gather.inputs[:1])
     read.node.controls = list(gather.controls)
     rows, columns = variable.shape
     return Parameter(read, variable.shape, 0, (columns, 1)), rows

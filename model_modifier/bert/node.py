@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from model_modifier.bert.draft import Draft, Operand, Parameter, numbered, parts_of
 from model_modifier.graph.body import Node, Tensor
-from model_modifier.normal.emit import Emitter
+from model_modifier.normal.emit import FLOAT, Emitter
 from model_modifier.op.node import FORMAT_VERSION, Description, new_node
 
 
@@ -17,7 +17,7 @@ class Wired:
     weights: list[Tensor]
 
     @classmethod
-    def of(cls, draft: Draft, hidden: Tensor | None) -> "Wired":
+    def of(cls, emitter: Emitter, draft: Draft, hidden: Tensor | None) -> "Wired":
         """`hidden` is the first layer's input, unless the draft has embeddings."""
         operands = (operand.tensor for operand in parts_of(draft, Operand))
         inputs = list(dict.fromkeys([*filter(None, [hidden]), *operands]))
@@ -28,7 +28,7 @@ class Wired:
             **({"input": 0} if hidden else {}),
             **numbered(draft, inputs, {tensor: number for number, tensor in enumerate(shapes)}),
         }
-        return cls(description, inputs, list(shapes))
+        return cls(description, inputs, [emitter.cast(weight, FLOAT) for weight in shapes])
 
     def emit(self, emitter: Emitter, description: Description) -> Node:
         """`description` is this one, with any settings."""

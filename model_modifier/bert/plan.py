@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.bert.draft import Draft, Operand, Parameter, parts_of
 from model_modifier.bert.embeddings import Embeddings, read_checks
-from model_modifier.bert.formulas import Formulas, call
+from model_modifier.bert.formulas import Formula, Formulas, call
 from model_modifier.bert.head import POOLED_AXES, Head, Stage
 from model_modifier.bert.layers import Layer, Mask
 from model_modifier.bert.node import Wired
@@ -16,9 +17,9 @@ from model_modifier.bert.rows import RowProof
 from model_modifier.bert.steps import ROW_AXES, named
 from model_modifier.graph import ops
 from model_modifier.graph.body import Node, Tensor, reachable
-from model_modifier.normal.emit import FLOAT, Emitter
+from model_modifier.normal.emit import FLOAT, INT32, Emitter
 from model_modifier.normal.form import NormalForm
-from model_modifier.normal.terms import Term
+from model_modifier.normal.terms import Ref, Term
 from model_modifier.shapes.sizes import Size
 
 _SCORE_AXES = ("batch", "head", "query", "key")
@@ -53,7 +54,7 @@ class Plan:
     def __post_init__(self) -> None:
         first = self.run[0]
         formulas = Formulas(self.form, self.emitter, self._sizes(first.input.term), lambda _: True)
-        self.hidden = self.emitter.gathered(*first.input, rank=3)
+        self.hidden = self.emitter.cast(self.emitter.gathered(*first.input, rank=3), FLOAT)
         if self.has_extras and (embeddings := Embeddings(formulas).before(first)):
             self.draft["embeddings"] = embeddings
             ids = {operand.tensor for operand in parts_of(embeddings, Operand)}
@@ -63,7 +64,7 @@ class Plan:
         self.draft |= {
             "hidden_size": first.hidden_size,
             "masks": [self._mask(formulas, mask) for mask in masks],
-            "layers": [_with_masks(layer, masks) for layer in self.run],
+            "layers": [self._layer(formulas, layer, masks) for layer in self.run],
         }
         self.stand_in = self._stand_in()
         self.stand_ins = {result.node: self._in_place_of(result) for result in self.run[-1].occurrence.results}
@@ -99,7 +100,7 @@ class Plan:
 
     @cached_property
     def wired(self) -> Wired:
-        return Wired.of(self.draft, None if "embeddings" in self.draft else self.hidden)
+        return Wired.of(self.emitter, self.draft, None if "embeddings" in self.draft else self.hidden)
 
     @cached_property
     def inside(self) -> set[Node]:
@@ -126,9 +127,8 @@ class Plan:
                 found[output.tensor.node] = self._in_place_of(output.tensor, result, near)
             else:
                 value = self._later_form.value(output.tensor)
-                found[output.tensor.node] = self._later_emitter.scattered(
-                    result, output.slots, output.rank, value, near
-                )
+                laid_out = self._later_emitter.scattered(result, output.slots, output.rank, value, near)
+                found[output.tensor.node] = self._later_emitter.cast(laid_out, output.tensor.dtype)
         return found
 
     @cached_property
@@ -142,6 +142,12 @@ class Plan:
         ids = max(parts_of(self.draft["embeddings"], Operand), key=lambda operand: len(operand.term_axes))
         lengths = {size: (ids.tensor, ids.axes.index(axis)) for axis, size in sizes.items() if axis in ids.axes}
         return self.form.source(ids.term).tensor, lengths
+
+    @property
+    def graph_precision(self) -> str:
+        products = (node for layer in self.run for node in layer.occurrence.nodes if node.op in ops.CONTRACTIONS)
+        halves = {node.output.dtype for node in products} & self.form.halves
+        return " and ".join(sorted(tf.as_dtype(dtype).name for dtype in halves)) or "float32"
 
     def is_partial(self, tensor: Tensor) -> bool:
         """Whether the tensor may differ from the original's, as some rows are no longer computed."""
@@ -169,19 +175,25 @@ class Plan:
         sizes = dict(zip(named(self.run[0].input).axes, term.sizes, strict=True))
         return {axis: sizes.get(axis, 1) for axis in ROW_AXES[:2]}
 
+    def _formula(self, formulas: Formulas, ref: Ref) -> Formula:
+        return formulas.of(ref) if self.has_extras else formulas.operand(ref)
+
+    def _layer(self, formulas: Formulas, layer: Layer, masks: Sequence[Mask]) -> Draft:
+        row_factor = layer.row_factor and self._formula(formulas, named(layer.row_factor))
+        attention = layer.draft["attention"] | {"masks": [*map(masks.index, layer.masks)], "row_factor": row_factor}
+        return layer.draft | {"attention": attention}
+
     def _mask(self, formulas: Formulas, mask: Mask) -> Draft:
-        ref = named(mask.captured, _SCORE_AXES)
-        formula = formulas.of(ref) if self.has_extras else formulas.operand(ref)
+        formula = self._formula(formulas, named(mask.captured, _SCORE_AXES))
         return {"kind": mask.kind, "value": mask.value, "formula": call("not", formula) if mask.is_negated else formula}
 
     def _in_place_of(self, result: Tensor, rows: Tensor | None = None, near: Tensor | None = None) -> Tensor:
         near = near or self.form.source(self.run[0].input.term).tensor
-        slots = self.run[-1].occurrence.slots
-        return self.emitter.scattered(rows or self.stand_in.output, slots, 3, self.form.value(result), near)
-
-
-def _with_masks(layer: Layer, masks: Sequence[Mask]) -> Draft:
-    return layer.draft | {"attention": layer.draft["attention"] | {"masks": [*map(masks.index, layer.masks)]}}
+        emitter, rows, slots = self.emitter, rows or self.stand_in.output, self.run[-1].occurrence.slots
+        if self.run[-1].is_first_only:
+            bounds = emitter.constant([0, 0, 0]), emitter.constant([-1, 1, -1])
+            rows = emitter.op("Slice", rows, *bounds, Index={"type": INT32})
+        return emitter.cast(emitter.scattered(rows, slots, 3, self.form.value(result), near), result.dtype)
 
 
 def _last_rows(stages: Iterable[Stage]) -> set[Node]:

@@ -26,6 +26,13 @@ def step_pattern() -> Step:
     return compile_pattern(_pattern("steps", *_SHARED)).root
 
 
+@cache
+def feature_pattern(root: str) -> Step:
+    pattern = _pattern("features", "layer", "attention", *_SHARED)
+    pattern.root = root
+    return compile_pattern(pattern).root
+
+
 def pattern_of(occurrences: Sequence[Occurrence]) -> Pattern:
     """The layer's pattern in all of its spellings, with only the activation and the norm's place that were found."""
     pattern = bert_recipe().pattern

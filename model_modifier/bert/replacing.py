@@ -110,6 +110,8 @@ def _nothing_matched(model: Model, recipe: CheckedRecipe, ledgers: Sequence[Ledg
         return RefusalError(f"{start}. {reasons[0]}")
     if not ledgers:
         return RefusalError(f"{start}: it has no signature and no traced function. Export it with `signatures=`.")
+    if recipe.target.op == OP:
+        return RefusalError(f"{start}: it has no self-attention, and so no encoder. Name a model that holds one.")
     if misses := [miss for ledger in ledgers for miss in ledger.misses]:
         start += f". The best match stopped {max(misses, key=lambda miss: miss.progress)}"
     else:

@@ -33,9 +33,13 @@ class Encoder:
     """
     precision_error: float | None
     """In int8 or bfloat16, the root-mean-square error of the last layer, as a share of its output."""
+    graph_precision: str = "float32"
+    """The type in which the original computes its layers."""
 
     @classmethod
-    def of(cls, description: Description, error: float | None, precision_error: float | None) -> "Encoder":
+    def of(
+        cls, description: Description, error: float | None, precision_error: float | None, graph_precision: str
+    ) -> "Encoder":
         summary, attention = Summary.of(description), description["layers"][0]["attention"]
         return cls(
             layers=summary.layers,
@@ -51,6 +55,7 @@ class Encoder:
             inside=summary.inside,
             error=error,
             precision_error=precision_error,
+            graph_precision=graph_precision,
         )
 
     def __str__(self) -> str:
@@ -63,6 +68,11 @@ class Encoder:
             f"  rows read: {ROWS[self.rows]}",
             f"  numeric check: {_checked(self.error)}",
         ]
+        if self.graph_precision != "float32":
+            lines.append(
+                f"  the original computes in {self.graph_precision}: the op leaves that rounding out, and outputs keep "
+                "their types. The check runs the original in float32, and allows for its rounded constants."
+            )
         if self.precision_error is not None:
             cosine = (1 + self.precision_error**2) ** -0.5
             lines.append(

@@ -57,4 +57,4 @@ class Steps:
 
     def _is_weight(self, parameter: Parameter) -> bool:
         tensor = parameter.tensor
-        return tensor.dtype == FLOAT and is_stored(tensor) and self._formulas.can_feed(tensor.node)
+        return self._formulas.form.is_float(tensor) and is_stored(tensor) and self._formulas.can_feed(tensor.node)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -109,6 +109,19 @@ class Body:
     def __post_init__(self) -> None:
         for node in self.nodes:
             node.type_foreign_inputs()
+
+    def copy(self) -> "Body":
+        """With nodes of its own, which can be edited apart from these."""
+        copies = {node: replace(node) for node in self.nodes}
+
+        def copied(tensor: Tensor) -> Tensor:
+            return Tensor(copies[tensor.node], tensor.port)
+
+        for node in copies.values():
+            node.inputs, node.controls = [*map(copied, node.inputs)], [copies[other] for other in node.controls]
+        outputs = {name: copied(tensor) for name, tensor in self.outputs.items()}
+        effects, pinned = ([copies[node] for node in nodes if node in copies] for nodes in (self.effects, self.pinned))
+        return Body([*copies.values()], outputs, effects, self.is_session, pinned)
 
     def ends(self) -> list[Node]:
         return [tensor.node for tensor in self.outputs.values()] + self.effects

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.graph.body import ARGUMENT, VARIABLE_READERS, Body, Node, Tensor, in_order, reachable
+from model_modifier.graph.control_flow import ENTRANCES, with_new_nodes
 from model_modifier.graph.variables import variable_behind
 
 
@@ -20,7 +21,7 @@ def substitute(body: Body, replacements: Mapping[Node, Tensor], dropped: Collect
     ghosts = [_redirect(node, tensor) for node, tensor in replacements.items()]
     used = reachable(ends, Node.producers)
     unused = {node for node in (*live, *ghosts) if node not in used}
-    body.nodes = in_order(body.nodes)
+    body.nodes = with_new_nodes(body.nodes)
     for node in body.nodes:
         if (node in used or node in replacements) and not unused.isdisjoint(node.controls):
             node.controls = _awaited(node, unused, is_replaced=node in replacements)
@@ -49,7 +50,7 @@ def data_ends(body: Body) -> list[Node]:
     """The nodes that a call runs whether or not anything reads them."""
     live = body.live()
     read = {producer for node in live for producer in node.producers()}
-    ends = [node for node in live if node.op not in VARIABLE_READERS and not (node.is_pure and node in read)]
+    ends = [node for node in live if node.op not in VARIABLE_READERS and not (_is_idle(node) and node in read)]
     return [*ends, *(tensor.node for tensor in body.outputs.values())]
 
 
@@ -88,7 +89,12 @@ def anchors(body: Body) -> list[Node]:
     if not body.is_session:
         return body.ends()
     snapshots = (node for node in body.nodes if node.op == "Identity" and node.inputs and _is_variable(node.inputs[0]))
-    return [*body.ends(), *body.pinned, *snapshots, *(node for node in body.nodes if not node.is_pure)]
+    return [*body.ends(), *body.pinned, *snapshots, *(node for node in body.nodes if not _is_idle(node))]
+
+
+def _is_idle(node: Node) -> bool:
+    """Whether it is of no use unless something reads it."""
+    return node.is_pure or (node.op in ENTRANCES and not node.is_fed)
 
 
 def _is_variable(tensor: Tensor) -> bool:

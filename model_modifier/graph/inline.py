@@ -12,7 +12,8 @@ from tensorflow.core.framework.types_pb2 import DT_INVALID
 
 from model_modifier.errors import RefusalError
 from model_modifier.graph.body import ARGUMENT, VARIABLE_READERS, Body, Node, Tensor, in_order
-from model_modifier.graph.control_flow import rename_loop, under_control_flow
+from model_modifier.graph.control_flow import contexts, rename_loop
+from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.model import EntryPoint, Graph, calls
 from model_modifier.model.edges import ancestors, is_control, node_of, port_of, unused_name
 from model_modifier.model.op_defs import op_def
@@ -102,7 +103,7 @@ def read_top_level(library: Library, graph: Graph, entries: Sequence[EntryPoint]
     for node in nodes.values():
         node.inputs = [tensor(reference) for reference in node.stored.input if not is_control(reference)]
         node.controls = [tensor(reference).node for reference in node.stored.input if is_control(reference)]
-    conditional = under_control_flow(in_order(nodes.values()))
+    conditional = contexts(in_order(nodes.values()))
     for node in nodes.values():
         callee = library.inlinable_callee(node.stored)
         is_plain = node.name in needed and not node.is_fed and node not in conditional
@@ -119,6 +120,20 @@ def read_top_level(library: Library, graph: Graph, entries: Sequence[EntryPoint]
         pinned=[nodes[name] for name in listed if name in nodes],
     )
     return _checked(body)
+
+
+def inline_branch(library: Library, body: Body, conditional: Node, name: str) -> None:
+    """The conditional's name goes on giving its results. Its first input picks the branch, which takes the others."""
+    function = library.functions.get(name)
+    reader = _Reader(library, {node.name for node in body.nodes})
+    if function is None or function.signature.attr or not function.signature.output_arg:
+        raise UnsupportedError("its branch cannot be inlined")
+    _limit_size(len(body.nodes) + library.measure(function.node_def, (name,))[0])
+    if not reader.knows(function):
+        raise UnsupportedError("its branch has ops of another library")
+    del conditional.inputs[0]
+    reader.inline_by_name(conditional, function)
+    body.nodes += reader.nodes
 
 
 def _checked(body: Body) -> Body:
@@ -198,7 +213,7 @@ class _Reader:
 
         effects = [_named(nodes, name) for _, name in sorted(function.control_ret.items())]
         ordered = self._sorted(nodes, function)
-        conditional = under_control_flow(ordered)
+        conditional = contexts(ordered)
         waiting: set[Node] = set()
         for node in ordered:
             references = node.stored.input

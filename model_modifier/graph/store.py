@@ -1,13 +1,17 @@
 """Writes an edited `Body` back into the protos that it was read from."""
 
 from collections.abc import Callable, Container
+from contextlib import suppress
 
+from google.protobuf.message import DecodeError
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.protobuf.control_flow_pb2 import CondContextDef, WhileContextDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from model_modifier.graph.body import ARGUMENT, Body, Node, Tensor
-from model_modifier.model.edges import colocated_with
+from model_modifier.model.edges import colocated_with, node_of
 
 
 def as_function(body: Body, original: FunctionDef) -> FunctionDef:
@@ -47,6 +51,24 @@ def update_top_level(body: Body, graph_def: GraphDef) -> None:
         write_node(node, graph_def.node.add(), in_graph)
     for stored in graph_def.node:
         _drop_lost_colocations(stored, names)
+
+
+def drop_stale_contexts(meta_graph: MetaGraphDef) -> None:
+    """TensorFlow 1 lists the tensors of each conditional and loop, for gradients. If one is gone, nothing loads."""
+    names = {node.name for node in meta_graph.graph_def.node}
+
+    def is_whole(context: CondContextDef | WhileContextDef) -> bool:
+        listed = [*context.values_def.values, *context.values_def.external_values.values()]
+        inner = (
+            getattr(nested, nested.WhichOneof("ctxt")) for nested in context.nested_contexts if nested.ListFields()
+        )
+        return names.issuperset(map(node_of, listed)) and all(map(is_whole, inner))
+
+    for key, kind in {"cond_context": CondContextDef, "while_context": WhileContextDef}.items():
+        if key in meta_graph.collection_def:
+            listed = meta_graph.collection_def[key].bytes_list.value
+            with suppress(DecodeError):
+                listed[:] = [context for context in listed if is_whole(kind.FromString(context))]
 
 
 def write_node(node: Node, target: NodeDef, spell: Callable[[Tensor], str]) -> None:

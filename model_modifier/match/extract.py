@@ -32,12 +32,12 @@ def describe(nodes: Sequence[Node], seed: Tensor, barriers: Collection[Node]) ->
 
     It is written from the full normal form if it can be, as it then matches other spellings too.
     """
-    forms = [NormalForm(nodes, [seed], is_literal=is_literal) for is_literal in (False, True)]
+    forms = [NormalForm(nodes, [seed], is_literal=is_literal, halves=()) for is_literal in (False, True)]
     cut_nodes, cut_seed = _cut(nodes, seed, barriers)
     cause = ""
     for is_literal in (False, True):
         try:
-            pattern = _Writer(NormalForm(cut_nodes, [cut_seed], is_literal=is_literal)).pattern(cut_seed)
+            pattern = _Writer(NormalForm(cut_nodes, [cut_seed], is_literal=is_literal, halves=())).pattern(cut_seed)
             root = compile_pattern(pattern).root
         except (UnsupportedError, PatternError) as error:
             cause = str(error)

@@ -75,6 +75,9 @@ class Matcher:
         outcome = exactly(self._step(step, term, slots, 1.0), term, f"`{step.name}`", TOLERANCE)
         return [] if isinstance(outcome, Miss) else [match.bindings for match in outcome]
 
+    def _tolerance(self, definition: Definition, ref: Ref) -> float:
+        return max(definition.tolerance, self._form.rounding(ref.term))
+
     def _step(self, step: Step, term: Term, slots: Slots, scale: float) -> Outcome:
         key = (step, term, slots, scale)
         if key not in self._done:
@@ -152,7 +155,7 @@ class Matcher:
             return self._match(expression, self._algebra.sum_of(addends), scale, definition)
 
         def agree(first: float, second: float) -> float | None:
-            return first if is_close(first, second, definition.tolerance) else None
+            return first if is_close(first, second, self._tolerance(definition, ref)) else None
 
         addends = weighted(ref) if ref.term.op == SUM else [(ref, 1.0)]
         return Sharing(ref, add.operands, [operand.addends for operand in add.operands], group, agree).share(addends)
@@ -217,7 +220,7 @@ class Matcher:
         matches = [Match(1.0, {})]
         for expression, ref, scale in pairs:
             own = self._match(expression, ref, scale, definition)
-            own = exactly(own, ref.term, f"`{expression.text}`", definition.tolerance)
+            own = exactly(own, ref.term, f"`{expression.text}`", self._tolerance(definition, ref))
             if isinstance(own, Miss):
                 return own.after(matches[0].progress)
             outcome = best(joined(first, second, ref) for first in matches for second in own)

@@ -1,7 +1,7 @@
 """Finds every place in a graph where a pattern matches and can be replaced."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -35,13 +35,21 @@ class Occurrence:
 class Leak:
     """A match that stays as it is, because one of its intermediate results is needed."""
 
-    result: Node
+    occurrence: Occurrence
     inner: Node
     reader: Node | None
     """None if it is one of the outputs."""
 
+    @property
+    def result(self) -> Node:
+        return self.occurrence.results[0].node
+
+    @property
+    def is_circular(self) -> bool:
+        return self.reader in reachable([self.result], Node.producers)
+
     def __str__(self) -> str:
-        if self.reader in reachable([self.result], Node.producers):
+        if self.is_circular:
             return f"one of its own inputs is computed from {self.inner}, which is inside it."
         reader = f"{self.reader} reads" if self.reader else "an output is"
         return (
@@ -70,10 +78,22 @@ def search_body(body: Body, root: Step) -> tuple[NormalForm, Findings]:
 
 
 def search_form(
-    body: Body, root: Step, *, is_literal: bool = False, assumed_rank: int | None = None
+    body: Body,
+    root: Step,
+    *,
+    is_literal: bool = False,
+    halves: Collection[int] | None = None,
+    assumed_rank: int | None = None,
 ) -> tuple[NormalForm, Findings]:
     """No match may rest on a size that only a later node fixes, as a session can fetch it without that node."""
-    form_of = partial(NormalForm, body.live(), body.outputs.values(), is_literal=is_literal, assumed_rank=assumed_rank)
+    form_of = partial(
+        NormalForm,
+        body.live(),
+        body.outputs.values(),
+        is_literal=is_literal,
+        halves=halves,
+        assumed_rank=assumed_rank,
+    )
     form = form_of()
     findings = search(form, root)
     earlier = reachable((tensor.node for found in findings.occurrences for tensor in found.results), Node.predecessors)
@@ -83,8 +103,8 @@ def search_form(
     return form, findings
 
 
-def search(form: NormalForm, root: Step) -> Findings:
-    """Works from the outputs back, so that each match is as large as it can be."""
+def search(form: NormalForm, root: Step, among: Container[Node] | None = None) -> Findings:
+    """Works from the outputs back, so that each match is as large as it can be. Each ends at one of `among`."""
     results: dict[Term, list[Tensor]] = defaultdict(list)
     for tensor, value in form.computed():
         is_own = tensor.node.is_pure and not form.is_move(tensor.node) and not tensor.port
@@ -92,7 +112,7 @@ def search(form: NormalForm, root: Step) -> Findings:
             results[value.term].append(tensor)
     findings, matcher, settled = Findings(), Matcher(form), set()
     for term, tensors in reversed(results.items()):
-        if tensors[0].node in settled:
+        if tensors[0].node in settled or (among is not None and tensors[0].node not in among):
             continue
         outcome = matcher.root(root, form.value(tensors[0]))
         if isinstance(outcome, Miss):
@@ -160,5 +180,5 @@ def _leak(form: NormalForm, occurrence: Occurrence, inner: list[Tensor]) -> Leak
     for tensor in inner:
         readers = [reader for reader in form.readers.get(tensor, ()) if reader not in occurrence.nodes]
         if readers or tensor in form.outputs:
-            return Leak(occurrence.results[0].node, tensor.node, next(iter(readers), None))
+            return Leak(occurrence, tensor.node, next(iter(readers), None))
     return None

@@ -16,6 +16,9 @@ def loose_ends(graph: Graph) -> tuple[dict[str, str], dict[str, str]]:
     """The inputs and outputs by name: the placeholders, and each result of each node that nothing reads."""
     nodes = graph.graph_def.node
     read = {node_of(tensor) for node in nodes for tensor in node.input if not is_control(tensor)}
+    # TensorFlow 1 marks each branch of a conditional with a node that has no value when the other is taken.
+    switches = {node.name for node in nodes if node.op == "Switch"}
+    read |= {node.name for node in nodes if node.op == "Identity" and switches.intersection(map(node_of, node.input))}
     inputs = {node.name: f"{node.name}:0" for node in nodes if node.op == "Placeholder"}
     outputs = {
         f"{node.name}:{port}" if port else node.name: f"{node.name}:{port}"

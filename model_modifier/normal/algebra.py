@@ -12,6 +12,7 @@ from itertools import combinations, product
 from typing import NamedTuple
 
 from model_modifier.graph.unsupported import UnsupportedError
+from model_modifier.normal.guards import outcome_of
 from model_modifier.normal.terms import CONSTANT, PRODUCT, SUM, Axis, Ref, Term, Terms, operands
 from model_modifier.shapes.sizes import product as size_product
 
@@ -47,6 +48,10 @@ def weighted(ref: Ref) -> list[Weighted]:
 
 
 class Algebra(Terms):
+    def __init__(self, *, keeps_guards: bool = False) -> None:
+        super().__init__()
+        self.keeps_guards = keeps_guards
+
     def add(self, parts: Sequence[Part]) -> Ref:
         variables = [part for part in parts if part.ref.term.op != CONSTANT]
         constant = sum(part.weight * part.ref.term.number for part in parts if part.ref.term.op == CONSTANT)
@@ -75,6 +80,9 @@ class Algebra(Terms):
 
     def apply(self, function: str, refs: Sequence[Ref], detail: Hashable = None) -> Ref:
         """A function of each element."""
+        outcome = None if self.keeps_guards else outcome_of(function, refs)
+        if outcome is not None:
+            return self.constant(outcome) if isinstance(outcome, float) else refs[outcome]
         rule = _FUNCTION_RULES.get(function)
         return (rule and rule(self, function, *refs)) or self.make(function, refs, detail=detail)
 
@@ -181,6 +189,12 @@ def _maximum(algebra: Algebra, _: str, *refs: Ref) -> Ref | None:
     return algebra.make("relu", others) if len(others) == 1 else None
 
 
+def _clip(algebra: Algebra, _: str, x: Ref, low: Ref, high: Ref) -> Ref | None:
+    """clip(x, low, inf) = maximum(x, low)"""
+    is_open_ended = not algebra.keeps_guards and outcome_of("minimum", [x, high]) == 0
+    return algebra.apply("maximum", [x, low]) if is_open_ended else None
+
+
 def _logical(_: Algebra, function: str, *refs: Ref) -> Ref | None:
     """m and m = m and true = m or false = m"""
     others = [ref for ref in dict.fromkeys(refs) if not _is_constant(ref.term, function == "logicaland")]
@@ -200,6 +214,7 @@ def _where(algebra: Algebra, _: str, condition: Ref, yes: Ref, no: Ref) -> Ref |
 _ADDEND_RULES = (_multiple_of_offset, _inner_sum)
 _FACTOR_RULES = (_number, _inner_product, _logistic)
 _FUNCTION_RULES: dict[str, Callable[..., Ref | None]] = {
+    "clipbyvalue": _clip,
     "erf": _odd,
     "exp": _exponential,
     "logicaland": _logical,

@@ -12,6 +12,7 @@ from model_modifier.graph.body import Node
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.normal.algebra import Algebra, Part
 from model_modifier.normal.layout import Layouts, Value, axes_of, laid_out, regrouped
+from model_modifier.normal.ranges import range_of
 from model_modifier.normal.terms import CONSTANT, Ref
 
 FLOATS = frozenset(dtype.as_datatype_enum for dtype in (tf.float32, tf.float64, tf.float16, tf.bfloat16))
@@ -101,6 +102,11 @@ class Arithmetic:
             return None
         return self._pointwise(values, lambda parts: self._algebra.multiply(parts[:1]), (exponent.number, 1))
 
+    def _unless_zero(self, values: Sequence[Value], exponent: float) -> Value | None:
+        """For a product or a quotient that is 0 where its second operand is."""
+        is_plain = not self._algebra.keeps_guards and range_of(values[1].term).lacks_zero
+        return self._multiply(values, (1, exponent)) if is_plain else None
+
     def _add(self, values: Sequence[Value], coefficients: Sequence[float]) -> Value:
         return self._pointwise(values, self._algebra.add, coefficients)
 
@@ -130,8 +136,10 @@ _RULES: dict[str, Callable[[Arithmetic, Sequence[Value]], Value | None]] = {
     **dict.fromkeys(["Add", "AddV2", "AddN"], lambda self, values: self._add(values, (1,) * len(values))),
     **dict.fromkeys(["Div", "RealDiv"], partial(Arithmetic._multiply, exponents=(1, -1))),
     **dict.fromkeys(["Inv", "Reciprocal"], partial(Arithmetic._multiply, exponents=(-1,))),
+    "DivNoNan": partial(Arithmetic._unless_zero, exponent=-1),
     "Erfc": lambda self, values: self._add([self.constant(1), self._apply("erf", values)], (1, -1)),
     "Mul": partial(Arithmetic._multiply, exponents=(1, 1)),
+    "MulNoNan": partial(Arithmetic._unless_zero, exponent=1),
     "Neg": lambda self, values: self._multiply([*values, self.constant(-1)], (1, 1)),
     "Pow": Arithmetic._power,
     "Rsqrt": partial(Arithmetic._multiply, exponents=(-0.5,)),

@@ -27,11 +27,10 @@ Lengths = Mapping[Size, tuple[Tensor, int]]
 """For sizes that are known only at run time, a tensor and its dimension to read them from."""
 
 
-class Emitter:
+class Builder:
     """Its nodes join the body once something there reads them."""
 
-    def __init__(self, body: Body, form: NormalForm, scope: str = "fused") -> None:
-        self._form = form
+    def __init__(self, body: Body, scope: str) -> None:
         self._scope = scope
         self._taken = {node.name for node in body.nodes}
         self._count = 0
@@ -55,6 +54,12 @@ class Emitter:
         if tensor.dtype == dtype:
             return tensor
         return self.node(NodeDef(op="Cast", attr={"SrcT": {"type": tensor.dtype}, "DstT": {"type": dtype}}), [tensor])
+
+
+class Emitter(Builder):
+    def __init__(self, body: Body, form: NormalForm, scope: str = "fused") -> None:
+        super().__init__(body, scope)
+        self._form = form
 
     def gathered(self, term: Term, slots: Slots, rank: int) -> Tensor:
         """A tensor of that rank with the term's elements. Its other dimensions have size 1."""
@@ -123,6 +128,8 @@ class Emitter:
         inputs = (node.output for node in self._form.nodes if node.op == ARGUMENT or node.is_fed)
         lengths: dict[Size, tuple[Tensor, int]] = {}
         for source in filter(self._form.shapes.has_shape, (tensor, *earlier, *inputs)):
+            if not self._form.can_read(tensor, source):
+                continue
             for dim, size in enumerate(self._form.shapes.shape(source)):
                 lengths.setdefault(size, (source, dim))
         return lengths

@@ -10,12 +10,14 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.graph.body import Body, Node
 from model_modifier.graph.inline import Library, is_compiled, read_function, read_top_level
-from model_modifier.graph.store import as_function, update_top_level
+from model_modifier.graph.store import as_function, drop_stale_contexts, update_top_level
+from model_modifier.match.switches import settle_switches
 from model_modifier.model import EntryPoint, Graph, Kind, entry_points, make_resources
 from model_modifier.model.calls import function_attributes
 from model_modifier.model.duplicates import merge_duplicates
 from model_modifier.model.edges import unused_name
 from model_modifier.model.library import install
+from model_modifier.normal.picks import fold_picks
 from model_modifier.rewrite.branches import FUNCTIONAL_OPS, MAX_DEPTH, read_branch
 from model_modifier.rewrite.target import Ledger, Target
 
@@ -46,12 +48,14 @@ class GraphRewriter:
         return ledgers
 
     def _top_level(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Ledger]]:
-        body, ledger = read_top_level(self._library, self._graph, entries), Ledger()
+        body, ledger = self._settled(read_top_level(self._library, self._graph, entries)), Ledger()
         if references := self._target.reference_weights(body):
             make_resources(self._graph, references)
-            body = read_top_level(self._library, self._graph, serving_entries(self._graph))
+            body = self._settled(read_top_level(self._library, self._graph, serving_entries(self._graph)))
         if self._rewrite(body, ledger):
             update_top_level(body, self._graph.graph_def)
+            if self._graph.meta_graph:
+                drop_stale_contexts(self._graph.meta_graph)
         return [(", ".join(entry.name for entry in entries), ledger)]
 
     def _functions(self, entries: Sequence[EntryPoint]) -> list[tuple[str, Ledger]]:
@@ -62,7 +66,7 @@ class GraphRewriter:
             function = self._library.functions[name]
             if is_compiled(function):
                 ledger.left.append(_compiled(name))
-            elif self._rewrite(body := read_function(self._library, name, by_function[name]), ledger):
+            elif self._rewrite(body := self._settled(read_function(self._library, name, by_function[name])), ledger):
                 self._new[name] = as_function(body, function)
         # A function that passes on another's results is fused by inlining the other's new body.
         originals = self._library.functions
@@ -71,6 +75,11 @@ class GraphRewriter:
             if name != source and source in self._new:
                 self._new[name] = as_function(read_function(self._library, name), originals[name])
         return [(entry.name, ledgers[sources[str(entry.function)]]) for entry in entries]
+
+    def _settled(self, body: Body) -> Body:
+        fold_picks(body)
+        settle_switches(body, self._library, self._target.recipe.pattern.root)
+        return body
 
     def _source(self, name: str, entries: Mapping[str, EntryPoint]) -> str:
         """A function that only passes on another entry point's results needs no analysis of its own."""
@@ -102,7 +111,7 @@ class GraphRewriter:
             function = self._library.functions.get(branch.name)
             if function is None or function.signature.attr or branch.name in self._plain_branches:
                 continue
-            body = read_branch(self._library, node, branch.name)
+            body = self._settled(read_branch(self._library, node, branch.name))
             if self._rewrite(body, ledger, depth):
                 branch.name = unused_name(f"{branch.name}_fused", {*self._library.functions, *self._new})
                 self._new[branch.name] = as_function(body, function)

@@ -36,7 +36,7 @@ class NodeTarget:
         own = set(body.nodes)
         errors: list[float | None] = []
         for is_literal in (False, True):
-            form, findings = search_form(body, self.recipe.pattern.root, is_literal=is_literal)
+            form, findings = search_form(body, self.recipe.pattern.root, is_literal=is_literal, halves=())
             emitter = Emitter(body, form, "replaced")
             replacements: dict[Node, Tensor] = {}
             ledger.record(findings, "match")

@@ -9,6 +9,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.graph import ops
 from model_modifier.graph.body import Node, Tensor, reachable
+from model_modifier.graph.control_flow import ENTRANCES
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.shapes.constants import (
     INDEX_FIELDS,
@@ -80,6 +81,8 @@ class Folder:
             return elements and Evaluated((elements,))
         if node.op in _MEASURES:
             return Evaluated(tuple(_MEASURES[node.op](shapes.shape(tensor)) for tensor in node.inputs))
+        if node.op in ENTRANCES and node.inputs and shapes.is_evaluated(node.inputs[0]):
+            return Evaluated(tuple(filter(None, [shapes.elements(node.inputs[0])])) * len(node.outputs))
         if not any(map(shapes.is_evaluated, node.inputs)) or not node.is_pure or not is_runnable(node.op):
             return None
         inputs = []

@@ -4,7 +4,8 @@ Two unknown sizes that meet in a broadcast are taken to be equal. One of them ma
 that are added to a graph take their sizes from the tensor at hand wherever they can.
 """
 
-from collections.abc import Callable, Container, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,6 +13,7 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from model_modifier.graph import ops
 from model_modifier.graph.body import ARGUMENT, Node, Tensor
+from model_modifier.graph.control_flow import ENTRANCES, MERGES, contexts, entered, turns_a_loop
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.shapes.constants import UNDETERMINED, integers, vector
 from model_modifier.shapes.folding import Folder
@@ -20,13 +22,47 @@ from model_modifier.shapes.sizes import Shape, Size, known, product, quotient, t
 from model_modifier.shapes.slices import WHOLE, taken
 from model_modifier.shapes.stated import REJECTIONS, recorded_shapes
 
+_MOST_ATTEMPTS = 4
+_Varying = dict[Node, set[int]]
+"""For the `Merge` of each variable of a loop that keeps its rank, the dimensions that change."""
+
 Outputs = Sequence[Sequence[Size] | None]
 """The shape of each output of a node, or None where not even its rank is known."""
 
 
-def infer_shapes(nodes: Iterable[Node], assumed_rank: int | None, trusted: Container[Node] | None) -> Shapes:
-    shapes = Shapes(assumed_rank, trusted)
-    folder = Folder(shapes)
+def infer_shapes(nodes: Collection[Node], assumed_rank: int | None, trusted: Container[Node] | None) -> Shapes:
+    """A loop's variables are taken to keep their sizes. Where a turn shows that one does not, this starts over."""
+    conditional = contexts(nodes)
+    varying: _Varying = {node: set() for node in conditional if node.op in MERGES and turns_a_loop(node)}
+    for attempt in itertools.count(1):
+        shapes = Shapes(assumed_rank, trusted, conditional)
+        _infer(shapes, nodes, varying)
+        found = {node: dims | more for node, dims in varying.items() if (more := _changed(shapes, node)) is not None}
+        if found == varying:
+            break
+        varying = found if attempt < _MOST_ATTEMPTS else {}
+    return shapes
+
+
+def _changed(shapes: Shapes, merge: Node) -> set[int] | None:
+    """The dimensions of a loop's variable that a turn changes. None if it may change the rank."""
+    tensors = [merge.output, *merge.inputs]
+    if not all(map(shapes.has_shape, tensors)) or len({len(shapes.shape(tensor)) for tensor in tensors}) > 1:
+        return None
+    return {dim for dim, sizes in enumerate(zip(*map(shapes.shape, tensors), strict=True)) if len({*sizes}) > 1}
+
+
+def _first_turn(shapes: Shapes, merge: Node, varying: set[int]) -> Outputs:
+    first = _all_kept(shapes, merge)[0] if merge.inputs else None
+    return [first and [shapes.size() if dim in varying else size for dim, size in enumerate(first)]]
+
+
+def _have_one_shape(shapes: Shapes, tensors: Sequence[Tensor]) -> bool:
+    return all(map(shapes.has_shape, tensors)) and len({*map(shapes.shape, tensors)}) == 1
+
+
+def _infer(shapes: Shapes, nodes: Iterable[Node], varying: _Varying) -> None:
+    folder, assumed_rank = Folder(shapes), shapes.assumed_rank
     for node in nodes:
         for tensor in node.inputs:
             if not shapes.has_shape(tensor) and _comes_from_outside(tensor):
@@ -35,11 +71,12 @@ def infer_shapes(nodes: Iterable[Node], assumed_rank: int | None, trusted: Conta
                     shapes.set_shape(tensor, [shapes.size() for _ in range(assumed_rank)])
         if folder.fold_small(node):
             continue
-        for port, shape in enumerate(_outputs(shapes, node)):
+        for port, shape in enumerate(
+            _first_turn(shapes, node, varying[node]) if node in varying else _outputs(shapes, node)
+        ):
             if shape is not None:
                 shapes.set_shape(Tensor(node, port), shape)
         folder.fold_large(node)
-    return shapes
 
 
 def _comes_from_outside(tensor: Tensor) -> bool:
@@ -61,7 +98,7 @@ def _outputs(shapes: Shapes, node: Node) -> Outputs:
 
 
 def _variable_shape(shapes: Shapes, handle: Tensor) -> Shape:
-    variable = handle.node.variable
+    variable = entered(handle).node.variable
     # A variable of unknown rank is recorded as a scalar.
     if variable is None or not variable.shape:
         raise UnsupportedError("the shape of its variable is not known")
@@ -97,6 +134,16 @@ def _stand_in(shapes: Shapes, node: Node) -> Outputs:
 
 def _all_kept(shapes: Shapes, node: Node) -> Outputs:
     return [shapes.shape(tensor) if shapes.has_shape(tensor) else None for tensor in node.inputs]
+
+
+def _passed_on(shapes: Shapes, node: Node) -> Outputs:
+    return [shapes.shape(node.inputs[0])] * len(node.outputs)
+
+
+def _merged(shapes: Shapes, node: Node) -> Outputs:
+    if not _have_one_shape(shapes, node.inputs):
+        raise UnsupportedError("its branches differ in shape")
+    return [shapes.shape(node.inputs[0]), ()]
 
 
 def _ensured(shapes: Shapes, node: Node) -> Outputs:
@@ -255,6 +302,8 @@ _RULES: dict[str, Callable[[Shapes, Node], Outputs]] = {
     **dict.fromkeys(ops.REDUCTIONS, _reduce),
     **dict.fromkeys(ops.GATHERS, _gather),
     ops.STAND_IN: _stand_in,
+    **dict.fromkeys([*ENTRANCES, "Exit", "NextIteration"], _passed_on),
+    **dict.fromkeys(MERGES, _merged),
     "BroadcastTo": _broadcast_to,
     "ConcatV2": _concat,
     "EnsureShape": _ensured,

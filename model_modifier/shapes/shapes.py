@@ -31,10 +31,12 @@ class Shapes:
     """Shapes, and the values of the small tensors that are computed from them. `infer_shapes` fills it in.
 
     A node may fix an unknown size, as a `Squeeze` fixes one at 1. That holds only in the calls that run the node,
-    so `trusted` can limit which nodes do.
+    so `trusted` can limit which nodes do, and those in a branch or a loop never do.
     """
 
-    def __init__(self, assumed_rank: int | None, trusted: Container[Node] | None) -> None:
+    def __init__(
+        self, assumed_rank: int | None, trusted: Container[Node] | None, conditional: Container[Node] = ()
+    ) -> None:
         self.assumed_rank = assumed_rank
         """For the tensors of unknown rank that come from callers, or from ops of other libraries."""
         self.lacks_ranks = False
@@ -42,6 +44,7 @@ class Shapes:
         self.fixers: set[Node] = set()
         """The nodes that have fixed a size."""
         self._trusted = trusted
+        self._conditional = conditional
         self._symbols = Symbols()
         self._shapes: dict[Tensor, Shape] = {}
         self._values: dict[Tensor, Elements] = {}
@@ -164,6 +167,8 @@ class Shapes:
         if solution is None:
             return
         symbol, size = solution
+        if node in self._conditional and (isinstance(size, int) or size.factor != 1):
+            return
         if isinstance(size, int):
             if self._trusted is not None and node not in self._trusted:
                 return

@@ -18,7 +18,10 @@ from model_modifier.verify.stored_values import StoredValues, cpu_session, is_st
 
 
 class Bench:
-    """Has a placeholder for each tensor that the nodes are given, and a constant for each shape."""
+    """Has a placeholder for each tensor that the nodes are given, and a constant for each shape.
+
+    16-bit arithmetic runs in float32, since its rounding, layer upon layer, would hide a real difference.
+    """
 
     def __init__(self, trial: Trial, values: StoredValues) -> None:
         self._trial = trial
@@ -87,12 +90,16 @@ class Bench:
     def _placeholder(self, tensor: Tensor, dtype: int) -> str:
         """Variables are fed by value."""
         if tensor not in self._fed:
-            node = self._graph.node.add(name=f"fed_{len(self._fed)}", op="Placeholder", attr={"dtype": {"type": dtype}})
+            node = self._graph.node.add(
+                name=f"fed_{len(self._fed)}", op="Placeholder", attr={"dtype": {"type": self._widened(dtype)}}
+            )
             self._fed[tensor] = f"{node.name}:0"
         return self._fed[tensor]
 
     def _computed(self, tensor: Tensor, inputs: list[str]) -> str:
         node = tensor.node
+        if node.constant is not None:
+            return self._constant(tf.make_ndarray(node.constant), tensor.dtype)
         stored = NodeDef(op=node.op, attr=node.attributes())
         if node.op == "ResourceGather":
             stored = NodeDef(op="Gather", attr={"Tparams": node.attr("dtype"), "Tindices": node.attr("Tindices")})
@@ -107,6 +114,8 @@ class Bench:
 
     def _add(self, stored: NodeDef, *inputs: str) -> str:
         stored.input[:] = inputs
+        for attr in (attr for attr in stored.attr.values() if attr.type in self._form.halves):
+            attr.type = self._widened(attr.type)
         key = stored.SerializeToString(deterministic=True)
         if key not in self._added:
             stored.name = f"node_{len(self._added)}"
@@ -114,7 +123,11 @@ class Bench:
             self._added[key] = f"{stored.name}:0"
         return self._added[key]
 
+    def _widened(self, dtype: int) -> int:
+        return tf.float32.as_datatype_enum if dtype in self._form.halves else dtype
+
     def _constant(self, value: object, dtype: int | tf.DType) -> str:
+        dtype = self._widened(tf.as_dtype(dtype).as_datatype_enum)
         proto = tf.make_tensor_proto(np.array(value, tf.as_dtype(dtype).as_numpy_dtype))
         return self._add(NodeDef(op="Const", attr={"dtype": {"type": proto.dtype}, "value": {"tensor": proto}}))
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from model_modifier.errors import RefusalError
+from model_modifier.normal.form import HALF_ROUNDING
 from model_modifier.shapes.stated import REJECTIONS
 from model_modifier.verify.bench import Bench
 from model_modifier.verify.samples import Trial
@@ -14,6 +15,8 @@ TOLERANCE = 1e-3
 """As a share of a result's largest element."""
 WIDEST_TOLERANCE = 1e-2
 """For an original that amplifies its own rounding, as a deep stack of untrained layers does."""
+_ROUNDINGS = 4
+"""A graph in a 16-bit type has rounded its constants, such as GELU's. This many roundings are allowed for that."""
 
 
 class NumericCheck:
@@ -40,13 +43,13 @@ class NumericCheck:
 
 
 def _measure(bench: Bench, trial: Trial) -> float:
-    feeds, allowed = bench.feeds(), TOLERANCE
+    feeds, allowed = bench.feeds(), max([TOLERANCE, *(_ROUNDINGS * HALF_ROUNDING[half] for half in trial.form.halves)])
     with bench.session() as session:
         expected, actual = session.run([bench.original, bench.replaced], feeds)
         error = _largest_error(expected, actual)
         if error > allowed:
             nudged = session.run(bench.original, {name: _nudged(array) for name, array in feeds.items()})
-            allowed = min(max(allowed, 10 * _largest_error(expected, nudged)), WIDEST_TOLERANCE)
+            allowed = max(allowed, min(10 * _largest_error(expected, nudged), WIDEST_TOLERANCE))
     if error > allowed:
         raise RefusalError(
             f"The replacement of {trial.results[0].node} differs from the original by {error:.3g} of the result's "

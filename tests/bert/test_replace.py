@@ -52,6 +52,7 @@ def test_the_json_report_says_what_was_fused(frozen, tmp_path, capsys):
         "rows": "all",
         "inside": ["embeddings (1 lookup)", "masks"],
         "precision_error": None,
+        "graph_precision": "float32",
     }
 
 
@@ -105,25 +106,28 @@ def test_the_numeric_check_refuses_a_wrong_replacement(frozen, tmp_path):
 REFUSALS = {
     "activation": (
         {"activate": lambda self, x: tf.nn.elu(x, "odd")},
-        r"node odd \(Elu\), where it expected `activate`",
+        r"an activation that BertOp lacks, Elu\. .* is odd \(Elu\)",
     ),
     "constant": (
         {"activate": lambda self, x: x * (1 + tf.math.erf(tf.divide(x, 2, "odd"))) / 2},
-        r"node odd .*sqrt\(2\)` and not 0.707107 times that",
+        r"an activation that BertOp lacks\. .* is odd .*sqrt\(2\)` and not 0.707107 times that",
     ),
     "epsilon outside the root": (
         {"norm": lambda self, name, x: centred(x) / tf.add(std(x), 1e-6, "odd") * self.parameter(name, 12)},
-        r"node odd(_\d)? \(Add(V2)?\), where it expected .*sqrt\(variance",
+        r"a step that an encoder layer does not have, AddV2\. .* is odd \(AddV2\)",
     ),
     "a bias that is computed from the queries": (
         {"scores": lambda self, q, k: Encoder.scores(self, q, k) + tf.cumsum(Encoder.scores(self, q, q), 3)},
-        "one of its own inputs is computed from",
+        "a bias that depends on the queries or keys",
     ),
-    "softmax axis": ({"softmax": lambda self, s: tf.nn.softmax(s, 2)}, r"Softmax.*expected `max\(scores"),
-    "residual": ({"add": lambda self, x, change: 2 * x + change}, r"the same `input` .* as in `residual"),
+    "softmax axis": (
+        {"softmax": lambda self, s: tf.nn.softmax(s, 2)},
+        r"a softmax over the keys.* is Softmax .*`max\(scores",
+    ),
+    "residual": ({"add": lambda self, x, change: 2 * x + change}, "a factor of 2 "),
     "dropout": (
         {"softmax": lambda self, s: tf.nn.dropout(tf.nn.softmax(s), 0.1)},
-        r"node dropout_1/Mul .* not 1.11111 times",
+        "dropout that is on.*training=False.* is dropout/",
     ),
 }
 

@@ -3,11 +3,23 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 import transformers
 
 from model_modifier.errors import RefusalError
 from model_modifier.replace import replace
-from tests.exporters.judge import Loaded, assert_same_answers, batches, fused_runs, nodes_of, randomise, rows_read
+from tests.exporters.judge import (
+    Loaded,
+    assert_same_answers,
+    batches,
+    feed,
+    fused_runs,
+    masks,
+    nodes_of,
+    randomise,
+    rows_read,
+    work_outside,
+)
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 40}
 TEXT = SIZES | {"vocab_size": 50, "max_position_embeddings": 20}
@@ -96,8 +108,29 @@ def test_a_vision_transformer_fuses(tmp_path):
     assert_fuses(original, [2], FIRST, cases={"images": None}, make_feed=lambda specs, mask: images)
 
 
-@pytest.mark.parametrize("class_name", ["TFRoFormerModel", slow("TFConvBertModel")])
-def test_another_kind_of_attention_is_refused(class_name, tmp_path):
+@pytest.mark.parametrize("policy", ["mixed_float16", slow("mixed_bfloat16")])
+def test_mixed_precision_fuses_whole(policy, tmp_path):
+    exact = Loaded(save(build("TFBertForSequenceClassification", **TEXT), tmp_path / "exact"))
+    tf_keras.mixed_precision.set_global_policy(policy)
+    try:
+        original = save(build("TFBertForSequenceClassification", **TEXT), tmp_path / "model")
+    finally:
+        tf_keras.mixed_precision.set_global_policy("float32")
+    replace(original, tmp_path / "fused", compact=True)
+
+    assert (fused_runs(tmp_path / "fused"), work_outside(tmp_path / "fused")) == ([2], {"Cast"})
+    inputs = feed(exact.specs, masks(16)["right padding"])
+    truth, before, after = (
+        runner(inputs)["logits"] for runner in (exact, Loaded(original), Loaded(tmp_path / "fused"))
+    )
+    assert after.dtype == before.dtype != truth.dtype
+    assert np.linalg.norm(after.astype(float) - truth) < np.linalg.norm(before.astype(float) - truth)
+
+
+@pytest.mark.parametrize(
+    ("class_name", "feature"), [("TFRoFormerModel", "rotary positions"), slow("TFConvBertModel", "of another kind")]
+)
+def test_another_kind_of_attention_is_refused(class_name, feature, tmp_path):
     model = build(class_name, **TEXT | {"num_attention_heads": 4, "embedding_size": 24})
-    with pytest.raises(RefusalError):
+    with pytest.raises(RefusalError, match=f"2 layers stay in TensorFlow because of .*{feature}"):
         replace(save(model, tmp_path / "model"), tmp_path / "fused", check=False)

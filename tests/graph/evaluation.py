@@ -13,6 +13,15 @@ from model_modifier.normal.form import NormalForm
 from model_modifier.shapes.sizes import parts
 
 FUNCTIONS = {
+    "abs": np.abs,
+    "cast": lambda x: x,
+    "clipbyvalue": np.clip,
+    "divnonan": lambda x, y: np.where(y == 0, 0, x / np.where(y == 0, 1, y)),
+    "equal": np.equal,
+    "floor": np.floor,
+    "greaterequal": np.greater_equal,
+    "minimum": np.minimum,
+    "relu6": lambda x: np.clip(x, 0, 6),
     "erf": np.vectorize(math.erf),
     "exp": np.exp,
     "greater": np.greater,

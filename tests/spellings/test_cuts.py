@@ -51,12 +51,12 @@ def test_dropping_the_output_that_cuts_a_run_joins_it(save, tmp_path):
 
 
 UNEVEN = {
-    "activation": (in_second_layer("activate", lambda self, x: tf.nn.relu(x)), [1, 1, 2]),
-    "scale": (in_second_layer("scaled", lambda self, s, keys: s * 0.2), [1, 1, 2]),
-    "mask": (in_second_layer("probabilities", lambda self, s: tf.nn.softmax(s)), [1, 1, 2]),
+    "activation": (in_second_layer("activate", lambda self, x: tf.nn.relu(x)), [4]),
+    "scale": (in_second_layer("scaled", lambda self, s, keys: s * 0.2), [4]),
+    "mask": (in_second_layer("probabilities", lambda self, s: tf.nn.softmax(s)), [4]),
     "width": (
         in_second_layer("feed", lambda self, x: self.dense("o", self.activate(self.dense("i", x, 5)), self.hidden)),
-        [1, 1, 2],
+        [4],
     ),
     "step between": (in_second_layer("layer", lambda self, x: tf.tanh(Encoder.layer(self, x))), [2, 2]),
     "unknown layer": (in_second_layer("activate", lambda self, x: tf.nn.softplus(x)), [1, 2]),
@@ -64,7 +64,7 @@ UNEVEN = {
 
 
 @pytest.mark.parametrize("difference", UNEVEN)
-def test_layers_that_differ_fuse_apart(difference, tmp_path):
+def test_layers_that_differ_share_an_op_unless_a_step_parts_them(difference, tmp_path):
     encoder, runs = UNEVEN[difference]
     assert_fuses(encoder, tmp_path, runs)
 
@@ -74,7 +74,7 @@ def test_a_layer_with_another_epsilon_keeps_it(tmp_path):
         mean, variance = tf.nn.moments(x, [2], keepdims=True)
         return (x - mean) * tf.math.rsqrt(variance + (0.5 if (self.index, name) == (1, "output") else 1e-5))
 
-    assert_fuses(changed(FOUR_LAYERS, norm=norm), tmp_path, [1, 1, 2])
+    assert_fuses(changed(FOUR_LAYERS, norm=norm), tmp_path, [4])
 
 
 def test_two_encoders_in_one_graph_both_fuse(tmp_path):
