@@ -14,6 +14,7 @@ from model_modifier.model import check_destination, read_model, write_in_place, 
 from model_modifier.op.changes import Changes, apply_changes
 from model_modifier.op.compact import compact
 from model_modifier.op.expectations import Expectations
+from model_modifier.op.library import kernel_path
 from model_modifier.op.node import OP, bert_ops, description_of
 from model_modifier.op.settings import Settings
 from model_modifier.op.summary import Summary
@@ -36,6 +37,7 @@ def configure(
 ) -> list[Summary]:
     """Changes the model, in place unless `output` is given, and describes each distinct BertOp in it."""
     changes = changes or Changes()
+    kernel_path()  # Refuses a bad MODEL_MODIFIER_MAX_ISA before any work.
     model = read_model(path)
     nodes = bert_ops(model)
     if not nodes:
@@ -48,18 +50,19 @@ def configure(
     (expected or Expectations()).check(model)
 
     before = [node.SerializeToString(deterministic=True) for node in nodes]
-    apply_changes(model, changes)
+    descriptions = apply_changes(model, changes)
     changed = sum(node.SerializeToString(deterministic=True) != old for node, old in zip(nodes, before, strict=True))
     if changed:
         validate(nodes, op_library)
     log.info("Changed %d of %d %s nodes.", changed, len(nodes), OP)
     if changes.compact:
         model = compact(model)
+        descriptions = [description_of(node) for node in bert_ops(model)]
     if output is not None:
         write_model(model, output, force=force)
     elif changed:
         write_in_place(model)
-    return list(dict.fromkeys(Summary.of(description_of(node)) for node in bert_ops(model)))
+    return list(dict.fromkeys(map(Summary.of, descriptions)))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -96,7 +96,7 @@ class Plan:
         if rows := self.proof.rows:
             masks = [(formulas.of(named(captured)), is_negated) for captured, is_negated in rows.masks]
             read = [call("not", mask) if is_negated else mask for mask, is_negated in masks]
-            self.draft["rows"] = {"first": rows.first, "masks": read if read or rows.first else [0]}
+            self.draft["rows"] = {"first": rows.first, "masks": read}
 
     @cached_property
     def wired(self) -> Wired:

@@ -24,7 +24,7 @@ class Encoder:
     masks: tuple[str, ...]
     precision: str
     rows: str
-    """Which are read: "all", "first", "unmasked", "first and unmasked" or "attended"."""
+    """Which are read: "all", "first", "unmasked", "first and unmasked", "picked" or "attended"."""
     inside: tuple[str, ...]
     """What the op computes besides the layers: "embeddings (…)", "masks" and "head (…)"."""
     error: float | None

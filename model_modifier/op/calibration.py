@@ -81,12 +81,13 @@ def forget(ops: Sequence[Calibrated]) -> None:
         op.state = {}
 
 
-def forget_stale(ops: Sequence[Calibrated]) -> None:
+def as_it_runs(op: Calibrated) -> Description:
     """The op ignores statistics that were recorded with other weights than it has."""
-    for op in (op for op in ops if op.read_weights and not op.description.get("compact")):
-        if "fingerprint" in op.state and op.state["fingerprint"] != op.fingerprint:
-            log.warning("The weights have changed since the model was calibrated, so it runs uncalibrated.")
-            op.state = {name: value for name, value in op.state.items() if name == "record_into"}
+    can_tell = op.read_weights and "fingerprint" in op.state and not op.description.get("compact")
+    if not can_tell or op.state["fingerprint"] == op.fingerprint:
+        return op.description
+    log.warning("The weights have changed since the model was calibrated, so it runs uncalibrated.")
+    return op.description | {"calibration": {name: value for name, value in op.state.items() if name == "record_into"}}
 
 
 def build_in(ops: Sequence[Calibrated], file: Path) -> None:

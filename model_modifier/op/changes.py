@@ -9,7 +9,7 @@ from model_modifier.errors import RefusalError
 from model_modifier.model import Model
 from model_modifier.op import calibration
 from model_modifier.op.calibration import Calibrated
-from model_modifier.op.node import description_of, precisions, store
+from model_modifier.op.node import Description, description_of, precisions, store
 from model_modifier.op.precision import PrecisionCheck
 from model_modifier.op.settings import DEFAULTS, Settings
 from model_modifier.op.weights import stored_weights
@@ -28,8 +28,11 @@ class Changes:
     compact: bool = False
 
 
-def apply_changes(model: Model, changes: Changes) -> None:
-    """All but `compact`, which makes another model. A new precision is judged as `replace` judges it."""
+def apply_changes(model: Model, changes: Changes) -> list[Description]:
+    """All but `compact`, which makes another model. A new precision is judged as `replace` judges it.
+
+    Returns each op's description as it will run.
+    """
     nodes, weights = zip(*stored_weights(model), strict=True)
     before = [description_of(node) for node in nodes]
     settings = changes.settings.over(DEFAULTS) if changes.reset else changes.settings
@@ -45,14 +48,15 @@ def apply_changes(model: Model, changes: Changes) -> None:
                 new = verdict.settings.applied_to(new)
                 notes.append(verdict.note)
         store(new, node)
+        op.description = new
     for note in dict.fromkeys(filter(None, notes)):
         log.warning(note)
+    return [calibration.as_it_runs(op) for op in ops]
 
 
 def _calibrate(ops: Sequence[Calibrated], changes: Changes) -> None:
     if changes.reset:
         calibration.forget(ops)
-    calibration.forget_stale(ops)
     recording = calibration.recording_into(ops)
     file = changes.quant_factors_path or recording
     if changes.calibrate or (recording and changes.calibrate is None and changes.quant_factors_path):

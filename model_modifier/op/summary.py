@@ -13,6 +13,7 @@ ROWS = {
     "first": "the first of each sequence",
     "unmasked": "the unmasked ones",
     "first and unmasked": "the first of each sequence, and the unmasked ones",
+    "picked": "the one of each sequence that the head picks",
     "attended": "those that are attended to; padded ones are zero (--skip-padding)",
 }
 
@@ -78,10 +79,12 @@ class Summary:
 
 
 def rows_read(description: Description) -> str:
-    """What the graph proves ("first", "unmasked", "first and unmasked") or else the user states ("attended", "all")."""
+    """A key of `ROWS`: what the graph proves, or else what the user states."""
     rows = description.get("rows", {})
     proven = {"first": rows.get("first"), "unmasked": rows.get("masks")}
     stated = "attended" if Settings.of(description).skip_padding else "all"
+    if "rows" in description and any(step.get("kind") == "last" for step in description.get("head", ())):
+        stated = "picked"
     return " and ".join(name for name, holds in proven.items() if holds) or stated
 
 

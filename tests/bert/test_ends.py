@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from model_modifier.op.summary import parts_inside
+from model_modifier.op.summary import Summary, parts_inside
 from model_modifier.replace import replace
 from tests.exporters.judge import descriptions, rows_read, work_outside
 from tests.spellings.checks import assert_agree
@@ -158,11 +158,11 @@ HEADS = {
         MASKED,
     ),
     "max": (lambda x, m, w: tf.reduce_max(tf.where(m[..., None] > 0, x, -1e9), 1), "max pooling", MASKED),
-    "last": (lambda x, m, w: x[:, -1], "last pooling", MASKED),
+    "last": (lambda x, m, w: x[:, -1], "last pooling", ALL),
     "last unmasked": (
         lambda x, m, w: tf.gather(x, tf.maximum(tf.reduce_sum(tf.cast(m, tf.int32), 1) - 1, 0), batch_dims=1),
         "last pooling",
-        MASKED,
+        ALL,
     ),
     "l2_normalize": (lambda x, m, w: tf.math.l2_normalize(x[:, 0], -1), "first pooling, l2_normalize", FIRST),
     "over the norm": (
@@ -184,6 +184,7 @@ def test_a_head_goes_into_the_op(name, tmp_path):
     path = fused(Model(head=head), tmp_path)
 
     assert (work_outside(path), rows_read(path)) == (set(), rows)
+    assert (Summary.of(*descriptions(path)).rows == "picked") == (steps == "last pooling")
     assert steps is None or parts_inside(*descriptions(path))[-1] == f"head ({steps})"
 
 

@@ -208,7 +208,9 @@ def test_calibration_is_not_used_with_new_weights(fused, recorded, tmp_path, cap
     run(fused, "-r", "-q", "-o", tmp_path / "uncalibrated")
 
     np.testing.assert_array_equal(answer(fused), answer(tmp_path / "uncalibrated"))
+    before = contents(fused)
     assert not configure(fused)[0].calibrated
+    assert contents(fused) == before
     assert "weights have changed" in caplog.text
 
 
