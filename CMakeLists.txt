@@ -1,14 +1,30 @@
-# setup.py runs this for the op and the Python module. `make test-native` and its relatives run it for the C++ tests,
-# which need only Highway's headers from TensorFlow, and nlohmann's JSON.
+# setup.py runs this for the op and both Python modules, and runtime/pyproject.toml for the runtime's module alone.
+# `make test-native` and its relatives run it for the C++ tests. Only the op needs more of TensorFlow than Highway's
+# headers.
 cmake_minimum_required(VERSION 3.24)
 project(model_modifier LANGUAGES CXX)
 
 set(TF_ROOT "" CACHE PATH "The folder of the tensorflow Python package")
 set(JSON_ROOT "" CACHE PATH "A folder with nlohmann/json.hpp, if it is not installed beside TensorFlow")
-option(MM_OP "Build the op library and the Python module" ON)
+option(MM_OP "Build the op library and the Python modules" ON)
 option(MM_TESTS "Build the C++ tests" OFF)
 option(MM_WERROR "Treat warnings as errors" OFF)
 set(MM_SANITIZE "" CACHE STRING "A list of sanitizers")
+
+if(MM_OP OR SKBUILD)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+# package_folder(VARIABLE PACKAGE) finds an installed Python package without importing it.
+function(package_folder variable package)
+  execute_process(OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET COMMAND ${Python_EXECUTABLE} -c
+    "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])")
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+if(SKBUILD)
+  package_folder(TF_ROOT tensorflow)
+  package_folder(JSON_ROOT nlohmann_json)
+  string(APPEND JSON_ROOT /include)
+endif()
 
 find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH
   PATHS ENV HIGHWAY_INCLUDE_DIR ${TF_ROOT}/include/external/com_google_highway)
@@ -70,6 +86,20 @@ add_library(encoder STATIC ${ENCODER_SOURCES} ${PATH_OBJECTS})
 set_source_files_properties(csrc/description/description.cc csrc/description/field.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(encoder PUBLIC Threads::Threads)
 
+if(MM_OP OR SKBUILD)
+  find_package(pybind11 CONFIG REQUIRED)
+  add_library(model_bindings OBJECT csrc/python/model_bindings.cc)
+  target_link_libraries(model_bindings PRIVATE pybind11::module)
+  target_compile_options(model_bindings PRIVATE -O1 -fvisibility=hidden)
+
+  # The runtime's module keeps its symbols to itself, since the op's library may be in the same process.
+  pybind11_add_module(_encoder NO_EXTRAS csrc/python/runtime_module.cc)
+  target_compile_options(_encoder PRIVATE -O1)
+  target_link_libraries(_encoder PRIVATE model_bindings encoder)
+  target_link_options(_encoder PRIVATE LINKER:--exclude-libs,ALL)
+  install(TARGETS _encoder DESTINATION model_modifier_runtime)
+endif()
+
 if(MM_OP)
   file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/op/*.cc)
   add_library(bert_op SHARED ${OP_SOURCES})
@@ -85,11 +115,9 @@ if(MM_OP)
   target_link_options(bert_op PRIVATE
     LINKER:--no-undefined LINKER:--version-script=${CMAKE_SOURCE_DIR}/csrc/op/exports.map)
 
-  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS csrc/python/module.cc csrc/python/model_bindings.cc)
+  pybind11_add_module(_native NO_EXTRAS csrc/python/module.cc)
   target_compile_options(_native PRIVATE -O1)
-  target_link_libraries(_native PRIVATE bert_op)
+  target_link_libraries(_native PRIVATE model_bindings bert_op)
   set_target_properties(bert_op _native PROPERTIES
     BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/../tensorflow")
 endif()

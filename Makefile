@@ -18,7 +18,7 @@ PIP_INSTALL := MODEL_MODIFIER_BUILD_DIR=build/op CMAKE_ARGS=-DMM_WERROR=$(WERROR
 native = PATH="$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DTF_ROOT="$(TF_ROOT)" -DMM_OP=OFF \
 	-DMM_TESTS=ON -DMM_WERROR=ON $(2) && $(BIN)/cmake --build build/$(1) --target native_tests
 
-.PHONY: build demo bench bench-wide test test-slow test-native test-arm test-no-avx test-sanitizers lint format
+.PHONY: build wheels demo bench bench-wide test test-slow test-native test-arm test-no-avx test-sanitizers lint format
 
 build: $(VENV)/built
 
@@ -33,12 +33,20 @@ $(VENV)/built: $(VENV)/tools setup.py CMakeLists.txt $(wildcard proto/*.* csrc/*
 	@touch $@
 
 $(VENV)/dev: $(VENV)/built
-	$(PIP_INSTALL) --no-build-isolation --editable '.[hub,bench,mlperf,spark,dev]'
+	$(PIP_INSTALL) --no-build-isolation --editable '.[hub,serve,bench,mlperf,spark,dev]'
 	@touch $@
 
 $(VENV)/bench: $(VENV)/built
-	$(PIP_INSTALL) --no-build-isolation --editable '.[bench]'
+	$(PIP_INSTALL) --no-build-isolation --editable '.[serve,bench]'
 	@touch $@
+
+# Both wheels, in dist/. The op's needs TensorFlow's library, so only the runtime's can be a manylinux one.
+wheels: $(VENV)/dev
+	rm -rf dist build/lib.* build/wheels
+	MODEL_MODIFIER_BUILD_DIR=build/op $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+	PATH="$(BIN):$$PATH" pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels \
+		--config-settings build-dir=$(CURDIR)/build/runtime ./runtime
+	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheels/*.whl
 
 demo: build
 	$(BIN)/python examples/sentiment.py
@@ -90,7 +98,7 @@ test-sanitizers: $(VENV)/dev
 	build/thread/native_tests
 	$(call native,address,'-DMM_SANITIZE=address;undefined' -DMM_OP=ON -Dpybind11_DIR="$$($(BIN)/pybind11-config --cmakedir)")
 	build/address/native_tests
-	$(BIN)/cmake --build build/address --target bert_op
+	$(BIN)/cmake --build build/address --target bert_op _encoder
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:detect_container_overflow=0:allocator_may_return_null=1 \
 		MODEL_MODIFIER_OP_LIBRARY=$(CURDIR)/build/address/libbert_op.so \

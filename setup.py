@@ -13,7 +13,7 @@ import cmake
 import ninja
 import nlohmann_json
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -32,11 +32,14 @@ class BuildOp(build_ext):
         libraries = self.build_libraries()
         for root in [ROOT] if self.inplace or self.editable_mode else [ROOT, Path(self.build_lib).resolve()]:
             package = root / "model_modifier"
-            package.mkdir(parents=True, exist_ok=True)
+            runtime = (root / "runtime" if root == ROOT else root) / "model_modifier_runtime"
+            for folder in (package, runtime):
+                folder.mkdir(parents=True, exist_ok=True)
             runpy.run_path(str(ROOT / "proto" / "compile_protos.py"))["compile_protos"](root)
             for library in libraries:
+                folder = runtime if library.name.startswith("_encoder") else package
                 # A new file, so that a running process keeps the library that it has mapped.
-                Path(shutil.copy(library, package / f"{library.name}.partial")).replace(package / library.name)
+                Path(shutil.copy(library, folder / f"{library.name}.partial")).replace(folder / library.name)
             (package / "tensorflow_version.txt").write_text(TENSORFLOW)
 
     def build_libraries(self) -> list[Path]:
@@ -54,12 +57,15 @@ class BuildOp(build_ext):
         options = [f"-D{name}={value}" for name, value in settings.items()] + os.environ.get("CMAKE_ARGS", "").split()
         # pip builds in a new environment each time, so the headers that an earlier build found are gone.
         subprocess.run([command, "-S", ROOT, "-B", folder, "-G", "Ninja", "-U*_INCLUDE_DIR", *options], check=True)
-        subprocess.run([command, "--build", folder, "--target", "_native"], check=True)
+        subprocess.run([command, "--build", folder, "--target", "_native", "_encoder"], check=True)
         return sorted(folder.glob("*.so"))
 
 
 setup(
     ext_modules=[Extension("model_modifier._native", sources=[])],
+    # The runtime comes along, so that the kernels are compiled once and no second distribution has to be found.
+    packages=[*find_packages(include=["model_modifier*"]), *find_packages("runtime", include=["model_modifier*"])],
+    package_dir={"model_modifier": "model_modifier", "model_modifier_runtime": "runtime/model_modifier_runtime"},
     cmdclass={"build_ext": BuildOp},
     # tokenizers 1 has another API, and the `transformers` that can export to TensorFlow needs the old one.
     install_requires=[

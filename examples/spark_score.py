@@ -1,6 +1,6 @@
 """Scores a Parquet or text data set with PySpark, and writes it as Parquet with a column for each output.
 
-Every executor needs model-modifier in its Python, and MODEL at the same path.
+Every executor needs MODEL at the same path, and in its Python the runtime or, for a SavedModel, model-modifier.
 """
 
 import argparse
@@ -9,16 +9,16 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from model_modifier import cli
-from model_modifier.errors import RefusalError
-from model_modifier.evaluate.options import positive_int
+from model_modifier_runtime import cli
+from model_modifier_runtime.cli import positive_int
+from model_modifier_runtime.errors import RefusalError
 
 try:
     from py4j.protocol import Py4JJavaError
     from pyspark.errors import PySparkException
     from pyspark.sql import DataFrame, SparkSession, functions
 
-    from model_modifier.evaluate.spark import Scoring, score
+    from model_modifier_runtime.spark import Scoring, score
 except ImportError as missing:
     sys.exit(f"error: {missing}: run `pip install '.[spark]'` in model-modifier's folder")
 
@@ -59,7 +59,7 @@ def score_files(spark: SparkSession, args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, metavar="MODEL", help="original or fused, with its tokenizer beside it")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="original, fused or standalone, with its tokenizer")
     parser.add_argument("input", metavar="INPUT", help="Parquet, or text with one text or tab-separated pair a line")
     parser.add_argument("output", metavar="OUTPUT", help="a new folder")
     parser.add_argument("--master", metavar="URL", help="default: spark-submit's, or this machine")

@@ -17,11 +17,9 @@ from model_modifier.errors import RefusalError
 from model_modifier.evaluate import options
 from model_modifier.evaluate.agreement import Agreement
 from model_modifier.evaluate.labels import class_names, read_examples
-from model_modifier.evaluate.predictor import Predictor, Wiring, progress_bar
+from model_modifier.evaluate.predictor import Predictor, Wiring, precisions_of, progress_bar, read_any
 from model_modifier.evaluate.tables import Text
 from model_modifier.evaluate.tokens import Batch, Tokenizer
-from model_modifier.model import read_model
-from model_modifier.op.node import precisions_in
 
 FP32_TOLERANCE = 1e-3
 # int8 and bfloat16 err in proportion to the values, so their default is a share of an output's largest value.
@@ -112,8 +110,8 @@ def compare(
     tolerance: float | None = None,
 ) -> Comparison:
     """Gives each batch to both models in turn, so that they meet the same load. Padded positions are not compared."""
-    stored = {"original": read_model(original), "fused": read_model(fused)}
-    is_reduced = any(precisions_in(model) - {"fp32"} for model in stored.values())
+    stored = {"original": read_any(original), "fused": read_any(fused)}
+    is_reduced = any(precisions_of(model) - {"fp32"} for model in stored.values())
     if labels is not None and len(labels) != len(texts):
         raise RefusalError(f"there are {len(labels)} labels for {len(texts)} texts: give one for each")
     models = {label: Predictor(model, wiring) for label, model in stored.items()}
@@ -139,8 +137,9 @@ def compare(
             changed += sum(_changes(reference, batch, count, agreements, *outputs))
             bar.update(count)
 
+    folder = Path(original) if Path(original).is_dir() else Path(original).parent
     for agreement in agreements:
-        agreement.finish(texts, labels, class_names(stored["original"].graph_file.parent) if labels else ())
+        agreement.finish(texts, labels, class_names(folder) if labels else ())
     tolerances = {agreement.name: _tolerance(tolerance, agreement, is_reduced) for agreement in agreements}
     changed_texts = changed if any(agreement.predictions for agreement in agreements) else None
     return Comparison(
@@ -206,7 +205,7 @@ def _tolerance_flag(text: str) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m model_modifier.compare", description=__doc__)
+    parser = argparse.ArgumentParser(prog="model-modifier compare", description=__doc__)
     parser.add_argument("original", type=Path, metavar="ORIGINAL", help="a SavedModel or frozen graph")
     parser.add_argument("fused", type=Path, metavar="FUSED", help="what `replace` made of it")
     parser.add_argument(

@@ -1,6 +1,7 @@
 """Prints or changes the settings of a fused model. Settings that are not named stay as they are."""
 
 import argparse
+import json
 import logging
 import os
 from collections.abc import Sequence
@@ -66,9 +67,7 @@ def configure(
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m model_modifier.configure_bert_op", description=__doc__, add_help=False
-    )
+    parser = argparse.ArgumentParser(prog="model-modifier configure", description=__doc__, add_help=False)
     parser.add_argument("--help", action="help", help="show this help and exit")
     parser.add_argument("model", type=Path, metavar="MODEL", help="a fused SavedModel folder or .pb file")
     parser.add_argument(
@@ -81,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--bert-op-lib", type=Path, metavar="PATH", help="check that this build of the op accepts the model"
     )
+    parser.add_argument("--json", action="store_true", help="print the settings as JSON")
     levels = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
     parser.add_argument(
         "--log", type=str.upper, choices=levels, default="WARNING", metavar="LEVEL", help=", ".join(levels)
@@ -150,7 +150,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         expected=_gather(Expectations, arguments),
         op_library=arguments.bert_op_lib,
     )
-    print(*summaries, sep="\n\n")
+    print(
+        json.dumps([summary.as_json() for summary in summaries], indent=2)
+        if arguments.json
+        else "\n\n".join(map(str, summaries))
+    )
 
 
 if __name__ == "__main__":

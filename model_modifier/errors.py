@@ -1,8 +1,8 @@
 """The error that the library raises for input it will not work on."""
 
+from model_modifier_runtime.errors import RefusalError
 
-class RefusalError(Exception):
-    """The request cannot be met and nothing was written. The message names the cause and the next step."""
+__all__ = ["RefusalError", "first_line"]
 
 
 def first_line(error: Exception) -> str:

@@ -124,7 +124,7 @@ def _whole_layers(nodes: Sequence[Node], seed: Node, barriers: Collection[Node])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m model_modifier.extract_pattern", description=__doc__)
+    parser = argparse.ArgumentParser(prog="model-modifier extract-pattern", description=__doc__)
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="a SavedModel folder or a frozen .pb file")
     add("-o", "--output", metavar="PATTERN", type=Path, required=True, help="text, or binary if it ends in .pb")

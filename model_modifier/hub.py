@@ -28,7 +28,9 @@ __all__ = [
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="An export that is already there is reused.")
+    parser = argparse.ArgumentParser(
+        "model-modifier export", description=__doc__, epilog="An export that is already there is reused."
+    )
     add = parser.add_argument
     add("model", metavar="NAME_OR_PATH", help="a Hub name, a folder written by save_pretrained, or an .onnx file")
     add("-o", "--output", type=Path, metavar="DIR", help="default: a folder in the cache")

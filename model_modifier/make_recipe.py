@@ -22,7 +22,7 @@ def make_recipe(pattern: Pattern, target: NodeDef, *, source: str = "The recipe"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m model_modifier.make_recipe", description=__doc__)
+    parser = argparse.ArgumentParser(prog="model-modifier make-recipe", description=__doc__)
     add = parser.add_argument
     add("pattern", metavar="PATTERN", type=Path, help="from extract_pattern, or written by hand; text or binary")
     add("node_def", metavar="NODE_DEF", type=Path, help="a NodeDef whose inputs name captures; text or binary")

@@ -21,7 +21,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m model_modifier.replace", description=__doc__)
+    parser = argparse.ArgumentParser(prog="model-modifier replace", description=__doc__)
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="a SavedModel folder or a frozen .pb file; it is never changed")
     add(
@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("-q", "--quantization", action="store_true", help="compute the encoder's products in int8")
     add("-b", "--bfloat16", action="store_true", help="compute them in bfloat16; with -q, those that are not int8")
     add("--compact", action="store_true", help="for serving only: store the encoder's weights in that precision")
+    add("--standalone", action="store_true", help="write a folder for the runtime, which needs no TensorFlow")
     add("--skip-padding", action="store_true", help="give zeros at padded positions, for callers that ignore them")
     add("--outputs", metavar="NAME", nargs="+", help="keep only these outputs, which often lets padding be dropped")
     add("--static-shape", metavar="BATCH,LENGTH", type=_shape, help="pin the shape of the inputs, such as 1,64")

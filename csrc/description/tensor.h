@@ -1,6 +1,9 @@
 // A tensor that someone else owns: dense and row-major.
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <array>
 #include <cstdint>
 #include <ostream>
@@ -43,11 +46,17 @@ struct TensorView {
   DataType type;
   Shape shape;
   const void* data;
+  bool is_mapped = false;  // read-only, from a file
 
   const float* floats() const { return static_cast<const float*>(data); }
   // Of a weight, which is float32 or uint8.
   std::span<const std::byte> bytes() const {
     return {static_cast<const std::byte*>(data), shape.elements() * (type == DataType::kFloat32 ? sizeof(float) : 1)};
+  }
+  // Takes the pages of a mapped weight out of the process. They come back if it is read again.
+  void Release() const {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(data), lead = start % sysconf(_SC_PAGESIZE);
+    if (is_mapped) madvise(reinterpret_cast<void*>(start - lead), lead + bytes().size(), MADV_DONTNEED);
   }
 };
 using Tensors = std::span<const TensorView>;

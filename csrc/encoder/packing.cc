@@ -110,6 +110,7 @@ class Sharing {
     jobs_.push_back([&, piece] {
       if (piece.source->stored) {
         shared = std::make_shared<Packed>(kernels_, part, weights_[*piece.source->stored].bytes());
+        weights_[*piece.source->stored].Release();
       } else {
         shared = std::make_shared<Packed>(kernels_, part, std::span(Store(piece).data(), piece.bytes));
       }
@@ -142,8 +143,10 @@ class Sharing {
 Hashes HashWeights(const Description& description, Tensors weights, Team& team) {
   description.CheckWeights(weights);
   Hashes hashes(weights.size());
-  team.ForEach(weights.size(),
-               [&](size_t i, size_t) { hashes[i] = description.weights[i].packed ? Hash(weights[i].bytes()) : 0; });
+  team.ForEach(weights.size(), [&](size_t i, size_t) {
+    hashes[i] = description.weights[i].packed ? Hash(weights[i].bytes()) : 0;
+    weights[i].Release();
+  });
   return hashes;
 }
 

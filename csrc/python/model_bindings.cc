@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "encoder/counters.h"
 #include "encoder/cpu_quota.h"
 #include "encoder/model.h"
 #include "encoder/thread_pool.h"
@@ -71,12 +72,16 @@ py::array ArrayOwning(std::unique_ptr<Owner> owner, const void* data, std::vecto
 
 class BoundModel {
  public:
-  BoundModel(std::string_view json, const std::vector<py::object>& weights, int threads)
+  // `mapped` says that the weights lie in a read-only mapping of a file.
+  BoundModel(std::string_view json, const std::vector<py::object>& weights, int threads, bool mapped)
       : weights_(weights), threads_(threads) {
     constexpr int kMostThreads = 4096;
     Require(threads >= 0 && threads <= kMostThreads, "threads is ", threads, ", but must be from 1 to ", kMostThreads,
             ", or 0 for all CPUs");
     if (threads == 0) threads_ = UsableCpus();
+    for (size_t i = 0; mapped && i < weights.size(); ++i) {
+      weights_.views[i].is_mapped = weights_.owners[i].is(weights[i]);
+    }
     const auto description = std::make_shared<const Description>(ParseDescription(json));
     WithTeam(threads_, [&](Team& team) {
       model_.emplace(ChosenPath().kernels, description, weights_.views, HashWeights(*description, weights_.views, team),
@@ -125,13 +130,24 @@ std::pair<std::string, std::vector<py::array>> CompactArrays(std::string_view js
   return {compact.description, stored};
 }
 
+std::string KernelPath(std::string_view precision) {
+  const Path& path = ChosenPath();
+  return Join(path.name, " (", path.kernels[Precision(IndexOf(precision, PrecisionNames()))].instructions, ")");
+}
+
 }  // namespace
+
+size_t IndexOf(std::string_view name, const std::vector<std::string_view>& names) {
+  const size_t index = std::ranges::find(names, name) - names.begin();
+  if (index == names.size()) throw py::value_error(py::str("'{}' is not one of {}").format(name, names));
+  return index;
+}
 
 void BindModel(py::module_& module) {
   using py::literals::operator""_a;
   py::class_<BoundModel>(module, "Model", py::module_local())
-      .def(py::init<std::string_view, const std::vector<py::object>&, int>(), "description"_a, "weights"_a,
-           "threads"_a = 0)
+      .def(py::init<std::string_view, const std::vector<py::object>&, int, bool>(), "description"_a, "weights"_a,
+           "threads"_a = 0, "mapped"_a = false)
       .def("run", &BoundModel::Run, "inputs"_a);
   module.def("compact", CompactArrays, "description"_a, "weights"_a);
   module.def("check", [](std::string_view json) { ParseDescription(json); }, "description"_a);
@@ -154,6 +170,9 @@ void BindModel(py::module_& module) {
         });
       },
       "description"_a, "weights"_a);
+  module.def("rows_computed", [] { return counters.rows_computed.load(); });
+  module.def("usable_cpus", UsableCpus);
+  module.def("kernel_path", KernelPath, "precision"_a);
   module.def("activations", ActivationNames);
 }
 

@@ -30,12 +30,6 @@ const Kernels& KernelsOf(std::string_view name) {
   throw py::value_error("this CPU has no kernel path named " + std::string(name));
 }
 
-size_t IndexOf(std::string_view name, const std::vector<std::string_view>& names) {
-  const size_t index = std::ranges::find(names, name) - names.begin();
-  if (index == names.size()) throw py::value_error(py::str("'{}' is not one of {}").format(name, names));
-  return index;
-}
-
 Precision PrecisionOf(std::string_view name) { return Precision(IndexOf(name, PrecisionNames())); }
 
 }  // namespace
@@ -57,7 +51,6 @@ PYBIND11_MODULE(_native, m) {
   m.def("multiply_add_peak",
         [](std::string_view precision) { return MeasurePeak(ChosenPath().kernels, PrecisionOf(precision)); });
   m.def("layers_packed", [] { return counters.layers_packed.load(); });
-  m.def("rows_computed", [] { return counters.rows_computed.load(); });
 
   m.def("dense", [](std::string_view path, std::string_view precision, NumPy x, NumPy weights, NumPy bias) {
     const Array rows = ToArray(x, {-1, -1}), matrix = ToArray(weights, {x.shape(1), -1});

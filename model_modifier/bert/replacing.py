@@ -22,6 +22,7 @@ from model_modifier.op.library import kernel_path
 from model_modifier.op.node import OP, bert_ops
 from model_modifier.op.precision import PrecisionCheck
 from model_modifier.op.settings import Settings
+from model_modifier.op.standalone import check_standalone_destination, write_standalone
 from model_modifier.rewrite.graphs import GraphRewriter
 from model_modifier.rewrite.replacement import NodeTarget
 from model_modifier.rewrite.target import Ledger, Target
@@ -41,6 +42,7 @@ def replace(
     bfloat16: bool = False,
     skip_padding: bool = False,
     compact: bool = False,
+    standalone: bool = False,
     outputs: Collection[str] | None = None,
     static_shape: Sequence[int] | None = None,
     check: bool = True,
@@ -51,11 +53,16 @@ def replace(
     """
     checked = _load_recipe(recipe)
     settings = Settings(quantization or None, bfloat16 or None, skip_padding or None)
-    if checked.target.op != OP and (settings != Settings() or compact):
+    if checked.target.op != OP and (settings != Settings() or compact or standalone):
         raise checked.refusal(f"precision, padding and compact weights are settings of {OP}, which is not its target")
     kernel_path()  # Refuses a bad MODEL_MODIFIER_MAX_ISA before any work.
     stored = read_model(model)
-    check_destination(stored.path, output, force=force)
+    if standalone:
+        check_standalone_destination(output, force=force)
+    else:
+        check_destination(stored.path, output, force=force)
+    if standalone and bert_ops(stored) and settings == Settings() and not outputs and static_shape is None:
+        return Report(str(model), str(output), (), tuple(write_standalone(stored, output)))
     if checked.target.op == OP and bert_ops(stored):
         raise RefusalError(
             f"{stored.path} is already fused. Change its settings with `python -m model_modifier.configure_bert_op`, "
@@ -70,7 +77,10 @@ def replace(
         raise _nothing_matched(stored, checked, [ledger for _, ledger in ledgers])
     functions = tuple(FunctionReport.of(name, ledger) for name, ledger in ledgers if ledger.changes or ledger.left)
     notes = [*(note for _, ledger in ledgers for note in ledger.notes), *_notes(stored, functions)]
-    write_model(compacted(stored) if compact else stored, output, force=force)
+    if standalone:
+        notes += write_standalone(stored, output)
+    else:
+        write_model(compacted(stored) if compact else stored, output, force=force)
     return Report(str(model), str(output), functions, tuple(dict.fromkeys(notes)))
 
 

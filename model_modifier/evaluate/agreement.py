@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from model_modifier.evaluate.labels import Accuracy, count_correct, label_numbers
-from model_modifier.evaluate.predictor import EMBEDDING_NAME, SPAN_NAME
 from model_modifier.evaluate.rankings import Rankings, neighbour_recall, query_groups
 from model_modifier.evaluate.tables import Text
+from model_modifier_runtime.roles import EMBEDDING_NAME, SPAN_NAME
 
 # What int8 and bfloat16 may cost. Each count may also be off by one, which a near tie explains in a short file.
 LEAST_MEAN_COSINE = 0.99

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from model_modifier.bert.replacing import replace
 from model_modifier.errors import RefusalError
-from model_modifier.evaluate.predictor import Predictor, Wiring
+from model_modifier.evaluate.predictor import Predictor, Wiring, precisions_of, read_any
 from model_modifier.evaluate.text_model import TextModel
 from model_modifier.evaluate.tokens import Tokenizer
 from model_modifier.export.cache import cache_folder
@@ -20,8 +20,9 @@ from model_modifier.export.variant import Variant
 from model_modifier.model import Model, read_model
 from model_modifier.model.stored import graph_file_in
 from model_modifier.op.changes import Changes, apply_changes
-from model_modifier.op.node import bert_ops, precisions_in
+from model_modifier.op.node import bert_ops
 from model_modifier.op.settings import Settings
+from model_modifier_runtime import Model as Servable
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,14 @@ def open_model(
     lower_case: bool | None = None,
     variant: Variant | None = None,
 ) -> TextModel:
-    """`name` is a Hub name, a `transformers` folder, a SavedModel or a frozen graph."""
+    """`name` is a Hub name, a `transformers` folder, a SavedModel, a frozen graph or a standalone folder."""
     conversion = conversion or Conversion()
     path = locate(name, conversion, variant)
-    model = read_model(path)
+    model = read_any(path)
     vocabulary = Tokenizer.load(tokenizer or path, lower_case)
-    model = _adjusted(model, conversion)
+    model = _unchanged(model, conversion) if isinstance(model, Servable) else _adjusted(model, conversion)
     predictor = Predictor(model, wiring, vocabulary.pad_id, vocabulary.pads_left)
-    return TextModel(predictor, vocabulary, model.graph_file.parent, _describe(model))
+    return TextModel(predictor, vocabulary, path if path.is_dir() else path.parent, _describe(model))
 
 
 def locate(name: str | Path, conversion: Conversion, variant: Variant | None = None) -> Path:
@@ -98,6 +99,13 @@ def is_tensorflow_model(path: Path) -> bool:
     return path.exists() and not is_pretrained
 
 
+def _unchanged(model: Servable, conversion: Conversion) -> Servable:
+    asked = "int8" if conversion.quantization else "bfloat16" if conversion.bfloat16 else model.precision
+    if conversion.original or asked not in model.precisions:
+        raise RefusalError(f"{model.path} is standalone, so its settings are fixed: name the original model instead")
+    return model
+
+
 def _adjusted(model: Model, conversion: Conversion) -> Model:
     """The model with the settings that were asked for, in memory only."""
     if bert_ops(model):
@@ -112,9 +120,10 @@ def _adjusted(model: Model, conversion: Conversion) -> Model:
     return model
 
 
-def _describe(model: Model) -> str:
-    used = sorted(precisions_in(model), reverse=True)
-    return f"fused {'+'.join(used)}" if used else "original"
+def _describe(model: Model | Servable) -> str:
+    used = sorted(precisions_of(model), reverse=True)
+    kind = "standalone" if isinstance(model, Servable) else "fused"
+    return f"{kind} {'+'.join(used)}" if used else "original"
 
 
 def _fuse(model: Path, output: Path, conversion: Conversion) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.tables import Text, has_columns, read_table, read_texts
-from model_modifier.model.text_files import read_json
+from model_modifier.op.standalone import text_settings
 
 _LABEL = {"label": ("label", "labels", "Quality", "gold_label")}
 _PAIR = {
@@ -44,10 +44,8 @@ def read_examples(path: Path) -> tuple[list[Text], list[str] | None]:
 
 
 def class_names(folder: Path) -> list[str]:
-    """As in the config.json there; empty if that does not name them."""
-    config_file = folder / "config.json"
-    names = read_json(config_file).get("id2label", {}) if config_file.is_file() else {}
-    return [names[index] for index in sorted(names, key=int)]
+    """Empty if the model there does not name them."""
+    return list(text_settings(folder).labels)
 
 
 def label_numbers(labels: Sequence[str | float], names: Sequence[str]) -> np.ndarray:

@@ -4,22 +4,14 @@ import argparse
 import math
 from pathlib import Path
 
-from model_modifier.evaluate.inputs import ROLES, TEXT_ROLES
+from model_modifier.evaluate.inputs import TEXT_ROLES
 from model_modifier.evaluate.predictor import Wiring
+from model_modifier_runtime.cli import non_negative_int, positive_int
+from model_modifier_runtime.roles import ROLES
+
+__all__ = ["non_negative_int", "positive_int"]
 
 _ROLE_NAMES = (*reversed(ROLES), *TEXT_ROLES)
-
-
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def non_negative_int(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
-    return int(text)
 
 
 def positive_float(text: str) -> float:

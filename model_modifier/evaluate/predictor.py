@@ -1,28 +1,29 @@
 """Runs token sequences through a model, original or fused, whoever exported it."""
 
 import itertools
-import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import tensorflow as tf
 from tqdm import tqdm
 
 from model_modifier.errors import RefusalError
-from model_modifier.evaluate.inputs import find_inputs
-from model_modifier.evaluate.session import load_signature
-from model_modifier.evaluate.tables import Text
+from model_modifier.evaluate.inputs import TextInputs, find_inputs
+from model_modifier.evaluate.session import Session
 from model_modifier.evaluate.tokens import Batch, Tokens, pad
 from model_modifier.model import Model, read_model
+from model_modifier.op.node import precisions_in
+from model_modifier_runtime import Model as Servable
+from model_modifier_runtime import load
+from model_modifier_runtime.folder import is_standalone
+from model_modifier_runtime.roles import SPAN_NAME, class_output, floats_of_rank
+from model_modifier_runtime.signature import Signature
+from model_modifier_runtime.tokens import Text
 
 Row = TypeVar("Row")
-
-EMBEDDING_NAME = re.compile(r"hidden|embed|pool|sequence_output|encoder_output|attention|^default$", re.IGNORECASE)
-SPAN_NAME = re.compile(r"start|(?<![a-z])end", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -34,23 +35,32 @@ class Wiring:
     outputs: Sequence[str] = ()
 
 
+def read_any(path: Path) -> Model | Servable:
+    return load(path) if is_standalone(Path(path)) else read_model(path)
+
+
+def precisions_of(model: Model | Servable) -> set[str]:
+    """Of its fused layers."""
+    return set(model.precisions if isinstance(model, Servable) else precisions_in(model))
+
+
 class Predictor:
     def __init__(
-        self, model: Path | Model, wiring: Wiring | None = None, pad_id: int = 0, pads_left: bool = False
+        self, model: Path | Model | Servable, wiring: Wiring | None = None, pad_id: int = 0, pads_left: bool = False
     ) -> None:
-        model = model if isinstance(model, Model) else read_model(model)
+        model = model if isinstance(model, Model | Servable) else read_any(model)
         self.path = model.path
         self._wiring = wiring or Wiring()
-        self._signature = load_signature(model, self._wiring.signature, self._wiring.outputs)
-        self._inputs = find_inputs(self._signature, self._wiring.roles)
+        self._source = model if isinstance(model, Servable) else Session(model)
+        self._signatures: dict[tuple[str, ...], Signature] = {}
+        signature = self._signature(self._wiring.outputs)
+        self._inputs = find_inputs(model, signature, self._wiring.roles)
         self.pad_id, self.pads_left = pad_id, pads_left
-        self.outputs: dict[str, tf.TensorShape] = {
-            name: output.shape for name, output in self._signature.outputs.items()
-        }
+        self.outputs = signature.outputs
         self.batch_size = self._inputs.fixed_size(0)
         self.length = self._inputs.fixed_size(1)
-        self.takes_text = self._inputs.takes_text
-        self.takes_mask = "mask" in self._inputs.roles.values()
+        self.takes_text = isinstance(self._inputs, TextInputs)
+        self.takes_mask = self._inputs.takes_mask
 
     def max_length(self, asked: int | None, default: int) -> int:
         """The length at which to cut text."""
@@ -60,19 +70,15 @@ class Predictor:
 
     def class_output(self) -> str:
         """The name of the output with a score for each class."""
-        names = self._outputs_of_rank(2)
-        if not self._wiring.outputs:
-            names = [name for name in names if not EMBEDDING_NAME.search(name) and not SPAN_NAME.search(name)]
-        for pattern in ("logit", "prob", ""):
-            if len(found := [name for name in names if pattern in name.lower()]) == 1:
-                return found[0]
+        if name := class_output(self.outputs, were_chosen=bool(self._wiring.outputs)):
+            return name
         raise self._no_such_output("class scores", "a classifier, and name its scores with --output NAME")
 
     def span_outputs(self) -> list[str]:
         """The names of the start and end logits, or of one output [batch, length, 2] that holds both."""
-        flat = self._outputs_of_rank(2)
+        flat = floats_of_rank(self.outputs, 2)
         named = [name for word in ("start", "end") for name in flat if SPAN_NAME.search(name) and word in name.lower()]
-        stacked = [name for name in self._outputs_of_rank(3) if self.outputs[name].is_compatible_with([None, None, 2])]
+        stacked = [name for name in floats_of_rank(self.outputs, 3) if self.outputs[name].size(2) in (2, None)]
         for names, count in ((named, 2), (flat if self._wiring.outputs else [], 2), (stacked, 1)):
             if len(names) == count:
                 return names
@@ -80,7 +86,7 @@ class Predictor:
 
     def token_output(self) -> str:
         """The name of the last layer's output [batch, length, hidden]."""
-        names = self._outputs_of_rank(3)
+        names = floats_of_rank(self.outputs, 3)
         for found in ([name for name in names if name in ("last_hidden_state", "sequence_output")], names):
             if len(found) == 1:
                 return found[0]
@@ -96,7 +102,7 @@ class Predictor:
         return Batch.of_texts(self._filled(texts))
 
     def call(self, batch: Batch, names: Sequence[str] = ()) -> dict[str, np.ndarray]:
-        return self._signature(self._inputs.feeds(batch), names or self.outputs)
+        return self._signature(names or self.outputs).run([self._inputs.feeds(batch)])[0]
 
     def run(
         self, rows: Sequence[Tokens], names: Sequence[str] = (), length: int | None = None
@@ -145,8 +151,7 @@ class Predictor:
 
     def _follows(self, name: str, value: np.ndarray, axis: int, size: int, fixed_size: int | None) -> bool:
         """Whether this axis of an output has the size of an input's axis, and not by chance."""
-        declared = self.outputs[name]
-        return value.shape[axis : axis + 1] == (size,) and (not declared.rank or declared[axis] in (None, fixed_size))
+        return value.shape[axis : axis + 1] == (size,) and self.outputs[name].size(axis) in (None, fixed_size)
 
     def _batches(self, rows: Sequence[Tokens], batch_size: int) -> Iterator[list[int]]:
         batch_size = self.batch_size or batch_size
@@ -157,14 +162,17 @@ class Predictor:
             while indices := list(itertools.islice(group, batch_size)):
                 yield indices
 
-    def _outputs_of_rank(self, rank: int) -> list[str]:
-        outputs = self._signature.outputs
-        return [
-            name for name, output in outputs.items() if output.dtype.is_floating and output.shape.rank in (rank, None)
-        ]
+    def _signature(self, outputs: Iterable[str]) -> Signature:
+        """One that computes only these outputs."""
+        if (key := tuple(outputs)) not in self._signatures:
+            source, name = self._source, self._wiring.signature
+            self._signatures[key] = (
+                source.signature(name, key) if isinstance(source, Session) else source.narrowed(name, key).signature
+            )
+        return self._signatures[key]
 
     def _no_such_output(self, what: str, advice: str) -> RefusalError:
-        outputs = ", ".join(f"{name} {shape}" for name, shape in self.outputs.items())
+        outputs = ", ".join(f"{name} {spec.shape}" for name, spec in self.outputs.items())
         return RefusalError(f"cannot find {what} among the outputs of {self.path}: {outputs}. Give {advice}.")
 
 

@@ -1,12 +1,11 @@
-"""Loads one signature of a SavedModel, or a frozen graph, into a session.
+"""Loads a SavedModel or a frozen graph into a session.
 
 A session runs every kind of model, and starts sooner than `tf.saved_model.load`, which rebuilds each traced function.
 """
 
 import importlib
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,59 +22,68 @@ from model_modifier.model.op_defs import op_def
 from model_modifier.model.pruning import drop_uncalled_functions
 from model_modifier.model.sessions import unoptimized_config
 from model_modifier.op.node import bert_ops
+from model_modifier.op.standalone import serving_graph
+from model_modifier_runtime.errors import InputError
+from model_modifier_runtime.signature import DEFAULT_SIGNATURE, PREDICT_METHOD, Arrays, Signature, Spec
 
-DEFAULT_SIGNATURE = "serving_default"
 
-
-@dataclass(frozen=True)
-class Signature:
-    path: Path
-    session: tf.compat.v1.Session
-    inputs: Mapping[str, tf.Tensor]
-    outputs: Mapping[str, tf.Tensor]
-
-    def __call__(self, feeds: Mapping[str, np.ndarray], outputs: Iterable[str]) -> dict[str, np.ndarray]:
-        fetches = {name: self.outputs[name] for name in outputs}
+class Session:
+    def __init__(self, model: Model, threads: int | None = None) -> None:
+        self.path, self.graph = model.path, serving_graph(model)
+        _register_text_ops(self.path, self.graph)
+        config = _config(model)
+        config.intra_op_parallelism_threads = threads or 0
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         try:
-            return self.session.run(fetches, {self.inputs[name]: value for name, value in feeds.items()})
-        except tf.errors.OpError as error:
-            raise RefusalError(
+            with self._session.graph.as_default():
+                _load(model, self.graph, self._session)
+        except (tf.errors.OpError, ValueError) as error:
+            raise RefusalError(f"{self.path} cannot be loaded: {_cause(error)}") from error
+
+    def signature(self, name: str | None = None, outputs: Sequence[str] = ()) -> Signature:
+        """`outputs` keeps only those, in that order. In a frozen graph they may be any tensors."""
+        name, input_tensors, output_tensors = _ends(self.path, self.graph, name)
+        feeds = {key: self._session.graph.get_tensor_by_name(tensor) for key, tensor in input_tensors.items()}
+        fetches = {output: self._output(output, output_tensors) for output in outputs or output_tensors}
+
+        def run(batches: Sequence[Arrays]) -> list[Arrays]:
+            return [self._run(fetches, {feeds[key]: value for key, value in batch.items()}) for batch in batches]
+
+        inputs, results = ({key: _spec(tensor) for key, tensor in side.items()} for side in (feeds, fetches))
+        method = self.graph.signatures[name].method_name if name else ""
+        return Signature(inputs, results, run, merges=False, method=method or PREDICT_METHOD)
+
+    def _output(self, output: str, tensors: Mapping[str, str]) -> tf.Tensor:
+        try:
+            tensor = tensors[output] if self.graph.signatures else output if ":" in output else f"{output}:0"
+            return self._session.graph.get_tensor_by_name(tensor)
+        except (KeyError, ValueError) as error:
+            raise RefusalError(f"{self.path} has no output {output!r}; it has {', '.join(tensors)}") from error
+
+    def _run(self, fetches: Mapping[str, tf.Tensor], feeds: Mapping[tf.Tensor, np.ndarray]) -> Arrays:
+        try:
+            results = self._session.run(fetches, feeds)
+        except (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError) as error:
+            raise InputError(
                 f"{self.path} failed on this input: {_cause(error)}. Check the tokenizer and the length."
             ) from error
+        except tf.errors.OpError as error:
+            raise RefusalError(f"{self.path} failed: {_cause(error)}") from error
+        return {name: np.asarray(value, object if type(value) is bytes else None) for name, value in results.items()}
 
 
-def load_signature(model: Model, name: str | None = None, outputs: Sequence[str] = ()) -> Signature:
-    """`outputs` keeps only those, in that order. In a frozen graph they may be any tensors."""
-    path = model.path
-    graph = min(model.graphs, key=lambda graph: (graph.tags != ("serve",), "serve" not in graph.tags))
-    input_tensors, output_tensors = _ends(path, graph, name)
-    _register_text_ops(path, graph)
-    session = tf.compat.v1.Session(graph=tf.Graph(), config=_config(model))
-    try:
-        with session.graph.as_default():
-            _load(model, graph, session)
-    except (tf.errors.OpError, ValueError) as error:
-        raise RefusalError(f"{path} cannot be loaded: {_cause(error)}") from error
-
-    def find_output(output: str) -> tf.Tensor:
-        try:
-            tensor = output_tensors[output] if graph.signatures else output if ":" in output else f"{output}:0"
-            return session.graph.get_tensor_by_name(tensor)
-        except (KeyError, ValueError) as error:
-            raise RefusalError(f"{path} has no output {output!r}; it has {', '.join(output_tensors)}") from error
-
-    inputs = {key: session.graph.get_tensor_by_name(tensor) for key, tensor in input_tensors.items()}
-    return Signature(path, session, inputs, {output: find_output(output) for output in outputs or output_tensors})
+def _spec(tensor: tf.Tensor) -> Spec:
+    return Spec(tensor.dtype.name, None if tensor.shape.rank is None else tuple(tensor.shape), tensor.name)
 
 
-def _ends(path: Path, graph: Graph, name: str | None) -> tuple[dict[str, str], dict[str, str]]:
+def _ends(path: Path, graph: Graph, name: str | None) -> tuple[str | None, dict[str, str], dict[str, str]]:
     signatures = graph.signatures
     if not signatures and name is None:
-        return loose_ends(graph)
+        return None, *loose_ends(graph)
     name = name or (next(iter(signatures)) if len(signatures) == 1 else DEFAULT_SIGNATURE)
     if name not in signatures:
         raise RefusalError(f"{path} has no signature {name!r}: give --signature one of [{', '.join(signatures)}]")
-    return tensors_of(signatures[name].inputs), tensors_of(signatures[name].outputs)
+    return name, tensors_of(signatures[name].inputs), tensors_of(signatures[name].outputs)
 
 
 def _register_text_ops(path: Path, graph: Graph) -> None:

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from model_modifier.errors import RefusalError
 from model_modifier.model.text_files import read_text
-
-Text = str | tuple[str, str]
+from model_modifier_runtime.tokens import Text
 
 _DELIMITERS = "\t,;|"
 _HEADER_LINES = 10

@@ -18,8 +18,8 @@ from model_modifier.export.plan import Plan
 from model_modifier.export.signature import checked_signature, write_signature
 from model_modifier.export.source import Source
 from model_modifier.export.text_input import TextInput
-from model_modifier.export.tokenizer import PIPELINE_FILE, from_transformers
 from model_modifier.export.variant import HEADS, Variant, task_head
+from model_modifier.model.tokenizer import PIPELINE_FILE, from_transformers
 
 
 def export_through_keras(plan: Plan, text: TextInput, folder: Path) -> None:

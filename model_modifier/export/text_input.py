@@ -12,7 +12,8 @@ from tokenizers import normalizers
 from model_modifier.errors import RefusalError
 from model_modifier.export.sentence_transformers_modules import MODEL_FILE, TRANSFORMER_FILE
 from model_modifier.export.source import Source
-from model_modifier.export.tokenizer import (
+from model_modifier.model.text_files import read_json
+from model_modifier.model.tokenizer import (
     BERT_MAX_LENGTH,
     CONFIG_FILE,
     PIPELINE_FILE,
@@ -21,7 +22,6 @@ from model_modifier.export.tokenizer import (
     plain_config,
     read_by_transformers,
 )
-from model_modifier.model.text_files import read_json
 
 _VOCABULARIES = (PIPELINE_FILE, "vocab.*", "*.model")
 _SETTINGS = (CONFIG_FILE, "special_tokens_map.json", "added_tokens.json", "merges.txt", "bpe.codes")

@@ -22,6 +22,7 @@ _CHECKPOINT_ADVICE = (
     "Build the model, restore the checkpoint, and export it with `tf.saved_model.save`"
 )
 _OTHER_FORMATS = {
+    "standalone.json": "is a standalone folder, whose settings are fixed. Name the model that it was made from",
     "*.safetensors": _HUB_ADVICE,
     "pytorch_model*.bin": _HUB_ADVICE,
     "tf_model.h5": _HUB_ADVICE,

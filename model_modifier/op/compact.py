@@ -78,6 +78,10 @@ class Packer:
         return self._packed[job]
 
 
+def weight_name(content: np.ndarray) -> str:
+    return f"bert_weights_{hashlib.sha256(content.data).hexdigest()[:16]}"
+
+
 def _writers(nodes: Iterator[Node]) -> Iterator[tuple[Variable | None, Node]]:
     """Each variable that a node may write. None stands for a handle that may be any variable's."""
     for node in (node for node in nodes if node.op != OP and may_write_variables(node)):
@@ -150,7 +154,7 @@ def _read_packed(body: Body, packer: Packer, new_weight: Callable[[str, np.ndarr
         inputs = op.inputs[: -len(weight_tensors(op))]
         op.stored = new_node(description, [tensor.dtype for tensor in inputs], [DT_UINT8] * len(packed))
         for content in packed:
-            name = f"bert_weights_{hashlib.sha256(content.data).hexdigest()[:16]}"
+            name = weight_name(content)
             if name not in tensors:
                 tensors[name] = new_weight(name, content)
             inputs.append(tensors[name])

@@ -67,7 +67,7 @@ def native() -> Iterator[ModuleType]:
 def kernel_path(precision: str = "fp32") -> str:
     """Which kernels this process runs for "fp32", "bfloat16" or "int8", as in "avx2 (multiply-add)"."""
     with native() as module:
-        return f"{module.chosen_path()} ({module.instructions(precision)})"
+        return str(module.kernel_path(precision))
 
 
 def pack_count() -> int:

@@ -67,9 +67,9 @@ def precisions(description: Description) -> list[str]:
         return list(module.precisions(as_text(description)))
 
 
-def precisions_in(model: Model) -> set[str]:
-    """Those in which any of a model's layers run. None do if it is not fused."""
-    return {precision for node in bert_ops(model) for precision in precisions(description_of(node))}
+def precisions_in(model: Model) -> list[str]:
+    """That of each fused layer of a model."""
+    return [precision for node in bert_ops(model) for precision in precisions(description_of(node))]
 
 
 def objects_in(part: Any) -> Iterator[dict[str, Any]]:

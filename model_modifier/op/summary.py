@@ -1,8 +1,9 @@
 """What a BertOp computes and how it is set, for a person to read."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from model_modifier.op.library import kernel_path
 from model_modifier.op.node import Description, precisions
@@ -54,6 +55,13 @@ class Summary:
             calibrated="means" in calibration,
             calibrating_into=Path(calibration["record_into"]) if "record_into" in calibration else None,
         )
+
+    def as_json(self) -> dict[str, Any]:
+        kernels = {precision: kernel_path(precision) for precision in self.precisions}
+        return asdict(self) | {
+            "calibrating_into": self.calibrating_into and str(self.calibrating_into),
+            "kernels": kernels,
+        }
 
     def __str__(self) -> str:
         recording = self.calibrating_into and f"recording into {self.calibrating_into}"

@@ -23,7 +23,7 @@ import pyarrow as pa  # noqa: E402
 from pyarrow import parquet  # noqa: E402
 
 from examples import spark_score  # noqa: E402
-from model_modifier.evaluate.spark import Scorer, Scoring, score  # noqa: E402
+from model_modifier_runtime.spark import Scorer, Scoring, score  # noqa: E402
 
 needs_java = pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java")
 

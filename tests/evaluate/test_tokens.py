@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, BertTokenizer, BertTokenizerFast, MPNetT
 
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.tokens import Tokenizer, Tokens, pad
-from model_modifier.export.tokenizer import complete_tokenizer
+from model_modifier.model.tokenizer import complete_tokenizer
 from tests.evaluate.tiny import VOCABULARY, write_vocabulary
 
 

@@ -21,7 +21,12 @@ BERT_MAX_LENGTH = 512
 UNKNOWN_LENGTH = 1e9  # transformers writes 1e30.
 PIPELINE_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 _VOCABULARIES = ("vocab.txt", "assets/vocab.txt", "assets.extra/vocab.txt")
+_FILES = (PIPELINE_FILE, *_VOCABULARIES, CONFIG_FILE)
 _PAD_TOKENS = ("<pad>", "[PAD]")  # MPNet has both, and pads with the first.
+
+
+def has_tokenizer(model: Path) -> bool:
+    return any(((model if model.is_dir() else model.parent) / name).is_file() for name in _FILES)
 
 
 def complete_tokenizer(path: Path, lower_case: bool | None = None) -> tokenizers.Tokenizer:
@@ -31,7 +36,7 @@ def complete_tokenizer(path: Path, lower_case: bool | None = None) -> tokenizers
     A vocabulary does not say whether to lower-case. Unless `lower_case` or a tokenizer_config.json does, text is
     lower-cased if the vocabulary has no capitals.
     """
-    file = _find_file(path, (PIPELINE_FILE, *_VOCABULARIES, CONFIG_FILE) if lower_case is None else _VOCABULARIES)
+    file = _find_file(path, _FILES if lower_case is None else _VOCABULARIES)
     if file.suffix == ".json" and lower_case is not None:
         raise RefusalError(f"{file} decides about lower case itself: leave that option out, or give a vocab.txt")
     if file.with_name(CONFIG_FILE).is_file():

@@ -1,0 +1,1 @@
+"""The server: `python -m model_modifier_runtime.serve MODEL`."""
