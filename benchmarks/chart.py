@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.engines import OURS
 from benchmarks.results import Row
 from model_modifier import cli
 from model_modifier.errors import RefusalError
@@ -20,7 +21,8 @@ COLOURS = {
     "onnxruntime": "#56b4e9",
     "openvino": "#0072b2",
     "ctranslate2": "#009e73",
-    "fused": "#d55e00",
+    "fused": "#e69f00",
+    "standalone": "#d55e00",
 }
 
 
@@ -38,7 +40,7 @@ def draw(title: str, rows: Sequence[Row]) -> Figure:
             positions = np.arange(len(workloads)) + (index - (len(shown) - 1) / 2) * width
             speeds = [baseline.median(name) / row.median(name) for name in workloads]
             bars[row.engine] = axes.bar(positions, speeds, width, color=COLOURS[row.engine])
-            if row.engine == "fused":
+            if row.engine in OURS:
                 axes.bar_label(bars[row.engine], fmt="%.1f", fontsize="small")
         axes.set_title(precision, loc="left", fontweight="bold")
         axes.set_xticks(range(len(workloads)), workloads)

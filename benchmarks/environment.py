@@ -3,17 +3,31 @@
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from model_modifier.errors import RefusalError
 from model_modifier.export.cache import cache_folder
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-REQUIREMENTS = REPOSITORY / "benchmarks" / "requirements.txt"
+
+
+@dataclass(frozen=True)
+class Peers:
+    """A Python environment in the cache."""
+
+    name: str
+    requirements: Path
+
+
+ENGINE_PEERS = Peers("benchmark-env", REPOSITORY / "benchmarks" / "requirements.txt")
+SERVER_PEERS = Peers("serving-env", REPOSITORY / "benchmarks" / "serving" / "requirements.txt")
 
 NO_TELEMETRY = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",  # OpenVINO and NNCF
     "ORT_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",  # Infinity
+    "INFINITY_ANONYMOUS_USAGE_STATS": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
@@ -39,15 +53,15 @@ def variables(max_isa: str | None = None) -> dict[str, str]:
     return {**os.environ, **NO_TELEMETRY, "OPENBLAS_NUM_THREADS": "1", **(ISA_CAPS[max_isa] if max_isa else {})}
 
 
-def peers_python() -> Path:
-    """The interpreter of the peers' environment, which is set up first unless it matches `requirements.txt`."""
-    folder = cache_folder().resolve() / "benchmark-env"
+def peers_python(peers: Peers = ENGINE_PEERS) -> Path:
+    """The interpreter of the peers' environment, which is set up first unless it matches their requirements."""
+    folder, requirements = cache_folder().resolve() / peers.name, peers.requirements
     python = folder / "bin" / "python"
-    installed = folder / REQUIREMENTS.name
-    if not installed.exists() or installed.read_bytes() != REQUIREMENTS.read_bytes():
+    installed = folder / requirements.name
+    if not installed.exists() or installed.read_bytes() != requirements.read_bytes():
         run_step(f"Installing the peers in {folder}", [sys.executable, "-m", "venv", folder])
-        run_step("Downloading packages", [python, "-m", "pip", "install", "--requirement", REQUIREMENTS])
-        installed.write_bytes(REQUIREMENTS.read_bytes())
+        run_step("Downloading packages", [python, "-m", "pip", "install", "--requirement", requirements])
+        installed.write_bytes(requirements.read_bytes())
     return python
 
 

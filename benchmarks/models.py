@@ -14,7 +14,8 @@ import numpy as np
 
 import model_modifier
 from benchmarks import environment
-from benchmarks.engines import FUSED, Contestant
+from benchmarks.engines import FUSED, STANDALONE, Contestant
+from benchmarks.environment import Peers
 from benchmarks.protocol import Batch, Conversion, Head, Precision
 from benchmarks.stretch import stretched
 from model_modifier import hub
@@ -65,16 +66,22 @@ class ModelFiles:
     def for_contestant(self, contestant: Contestant, samples: list[Batch]) -> Path:
         if contestant.engine == FUSED:
             return self._fused(contestant.precision)
+        if contestant.engine == STANDALONE:
+            return self.standalone(contestant.precision)
         if contestant.engine.is_peer:
             # The peers make bfloat16 from their fp32 files when they load them.
             precision: Precision = "int8" if contestant.precision == "int8" else "fp32"
-            return self._converted(contestant.engine.runtime, precision, samples)
+            return self.converted(contestant.engine.runtime, precision, samples)
         return self.stock
 
-    def _fused(self, precision: Precision) -> Path:
+    def standalone(self, precision: Precision) -> Path:
+        return self._fused(precision, standalone=True)
+
+    def _fused(self, precision: Precision, standalone: bool = False) -> Path:
         is_frozen = self.stock.is_file()
-        name = f"fused-{precision}{'-frozen' * is_frozen}{'-skip-padding' * self.skip_padding}"
-        model = "model.pb" if is_frozen else "model"
+        kind = "standalone" if standalone else "fused"
+        name = f"{kind}-{precision}{'-frozen' * is_frozen}{'-skip-padding' * self.skip_padding}"
+        model = "model.pb" if is_frozen and not standalone else "model"
 
         def fuse(folder: Path) -> None:
             print(f"Fusing {self.stock.name} in {precision}", file=sys.stderr)
@@ -84,21 +91,25 @@ class ModelFiles:
                 quantization=precision == "int8",
                 bfloat16=precision == "bfloat16",
                 skip_padding=self.skip_padding,
+                standalone=standalone,
             )
 
         package = Path(model_modifier.__file__).parent
-        return self.cached(name, [*package.rglob("*.py"), *package.rglob("*.textproto")], fuse) / model
+        patterns = ["*.py", "*.textproto", *["libbert_op.so"] * standalone]  # The op's code packs the weights.
+        return self.cached(name, [file for pattern in patterns for file in package.rglob(pattern)], fuse) / model
 
-    def _converted(self, runtime: str, precision: Precision, samples: list[Batch]) -> Path:
+    def converted(
+        self, runtime: str, precision: Precision, samples: list[Batch], peers: Peers = environment.ENGINE_PEERS
+    ) -> Path:
         def convert(folder: Path) -> None:
             source, head = self.model.checkpoint, self.model.head
             conversion = Conversion(runtime, precision, source, head, self._head_weights(), samples, folder)
             title = f"Converting {source} to {runtime}-{precision}"
-            command: list[str | Path] = [environment.peers_python(), "-m", "benchmarks.convert"]
+            command: list[str | Path] = [environment.peers_python(peers), "-m", "benchmarks.convert"]
             environment.run_step(title, command, pickle.dumps(conversion))
 
         converter = [Path(__file__).with_name("convert") / f"{module}.py" for module in (runtime, "source")]
-        return self.cached(f"{runtime}-{precision}", [*converter, environment.REQUIREMENTS], convert)
+        return self.cached(f"{runtime}-{precision}", [*converter, peers.requirements], convert)
 
     def _head_weights(self) -> dict[str, np.ndarray]:
         return {

@@ -11,6 +11,8 @@ Batch = dict[str, np.ndarray]
 """`input_ids`, `attention_mask` and, where the model takes them, `token_type_ids`: int32 [batch, length]."""
 
 Head = Literal["classifier", "tokens", "answers", "mean"]
+OUTPUTS = {"classifier": "logits", "tokens": "logits", "answers": "start_logits", "mean": "sentence_embedding"}
+"""For each head, the output that is compared."""
 Precision = Literal["fp32", "bfloat16", "int8"]
 
 

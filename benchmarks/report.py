@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from benchmarks.engines import FUSED, STOCK
+from benchmarks.engines import OURS, STOCK
 from benchmarks.results import Agreement, Results, Row
 
 
@@ -12,7 +12,7 @@ def markdown(results: Results) -> str:
         "Milliseconds a batch: the median of the repeats, ± half their range.",
         times(results),
     ]
-    for ours in (row for row in results.rows if row.engine == FUSED.name):
+    for ours in (row for row in results.rows if row.engine in OURS):
         sections += [f"How many times as fast {ours.name} is:", ratios(results, ours)]
     sections += ["Errors are against the stock model in fp32, over the timed batches.", details(results.rows)]
     if any(row.sst2_agreement for row in results.rows):

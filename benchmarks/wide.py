@@ -1,13 +1,14 @@
 """Times other models, shapes and ways of calling, and prints how each compares with the fastest peer."""
 
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 
-from benchmarks.engines import ENGINES, FUSED
+from benchmarks.engines import ENGINES, OURS
 from benchmarks.measure import check, measure
 from benchmarks.options import option_parser, plan_of
 from benchmarks.report import table
-from benchmarks.results import Results, Row
+from benchmarks.results import Results
 from model_modifier import cli
 
 CASES = {
@@ -32,29 +33,31 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--case", choices=CASES, nargs="+", default=CASES, metavar="NAME", help="of %(choices)s")
     given = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(given)
-    engines = [] if args.engine else ["--engine", FUSED.name, *PEERS]
+    engines = [] if args.engine else ["--engine", *OURS, *PEERS]
     lines: list[list[str]] = []
     for case in args.case:
         results = measure(plan_of(parser.parse_args([*CASES[case].split(), *engines, *given])))
         check(results)
         lines += summarize(case, results)
-    header = [f"{row.precision}{what}" for row in fused_rows(results) for what in (", ms", ", fastest peer", " ratio")]
-    print(table(["case", "workload", *header], lines))
+    columns = (", ms", ", fastest peer", " ratio")
+    header = [f"{precision}{column}" for precision in precisions_of(results) for column in columns]
+    print(table(["case", "workload", "engine", *header], lines))
 
 
-def fused_rows(results: Results) -> list[Row]:
-    return [row for row in results.rows if row.engine == FUSED.name]
+def precisions_of(results: Results) -> list[str]:
+    return list(dict.fromkeys(row.precision for row in results.rows if row.engine in OURS))
 
 
 def summarize(case: str, results: Results) -> Iterator[list[str]]:
-    for workload in results.workloads:
-        line = [case, workload.name]
-        for ours in fused_rows(results):
+    for workload, engine in itertools.product(results.workloads, OURS):
+        line = []
+        for ours in (row for row in results.rows if row.engine == engine):
             ms = 1000 * ours.median(workload.name)
-            rivals = [row for row in results.rows if row.precision == ours.precision and row is not ours]
+            rivals = [row for row in results.rows if row.precision == ours.precision and row.engine not in OURS]
             best = min(((1000 * row.median(workload.name), row.engine) for row in rivals), default=None)
-            line += [f"{ms:.1f}", *([best[1], f"{best[0] / ms:.2f}"] if best else ["none", ""])]
-        yield line
+            line += [f"{ms:.2f}", *([best[1], f"{best[0] / ms:.2f}"] if best else ["none", ""])]
+        if line:
+            yield [case, workload.name, engine, *line]
 
 
 if __name__ == "__main__":

@@ -6,9 +6,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.protocol import Batch, Runtime, Setup
-
-OUTPUTS = {"classifier": "logits", "tokens": "logits", "answers": "start_logits", "mean": "sentence_embedding"}
+from benchmarks.protocol import OUTPUTS, Batch, Runtime, Setup
 
 
 def load(setup: Setup, jit_compile: bool = False) -> Runtime:

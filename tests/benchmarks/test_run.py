@@ -47,7 +47,7 @@ def test_the_wide_run_compares_each_workload_with_the_fastest_other_engine(tiny,
     wide.main(["--mrpc", str(mrpc), *options.split()])
 
     lines = [line.replace(" ", "").split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[2:]]
-    assert [(line[1], line[3], line[6]) for line in lines] == [
+    assert [(line[1], line[4], line[7]) for line in lines] == [
         ("mrpc-1xexact", "tensorflow", "none"),
         ("1x128", "tensorflow", "none"),
     ]

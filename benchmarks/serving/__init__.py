@@ -1,0 +1,1 @@
+"""Times the server against Infinity and llama.cpp: `python -m benchmarks.serving`."""
