@@ -115,20 +115,36 @@ class Parser {
     return {.kernel = ReadView(field["kernel"], in, source), .bias = ReadView(field.Find("bias"), out, source)};
   }
 
-  NormDescription ReadNorm(const Field& field, size_t size, Source& source) {
+  // The shape is [size], or [heads, size].
+  NormDescription ReadNorm(const Field& field, const std::vector<size_t>& shape, Source& source) {
     const auto parameter = [&](const char* key) {
-      return model_.compact ? View{} : ReadView(field.Find(key), {size}, source);
+      return model_.compact ? View{} : ReadView(field.Find(key), shape, source);
     };
-    return {.epsilon = field["epsilon"].NotNegative(), .scale = parameter("scale"), .shift = parameter("shift")};
+    const std::optional<Field> kind = field.Find("kind");
+    field.Require(model_.compact || field.Find("scale") || !field.Find("scale_offset"),
+                  "has a scale_offset but no scale");
+    return {.groups = shape.size() > 1 ? shape.front() : 1,
+            .size = shape.back(),
+            .centred = !kind || kind->Choice({"layer", "rms"}) == 0,
+            .epsilon = field["epsilon"].NotNegative(),
+            .scale_offset = field.Get("scale_offset", &Field::Finite),
+            .scale = parameter("scale"),
+            .shift = parameter("shift")};
+  }
+
+  // `field` holds the view under `key`, or is the view. A shape of one axis is a table of one row.
+  size_t ReadTable(const Field& field, const char* key, const std::vector<size_t>& shape) {
+    constexpr auto kUse = &WeightDescription::looked_up;
+    Source source = ReadSource(field, kUse);
+    View view = model_.compact ? View{} : ReadView(key ? field[key] : field, shape, source, kUse);
+    if (shape.size() == 1) std::swap(view.strides[0], view.strides[1]);
+    const size_t rows = shape.size() > 1 ? shape.front() : 1;
+    model_.tables.push_back({.view = view, .rows = rows, .size = shape.back(), .rounded = false, .source = source});
+    return model_.tables.size() - 1;
   }
 
   size_t ReadTable(const Field& field, size_t size) {
-    constexpr auto kUse = &WeightDescription::looked_up;
-    const size_t rows = field["rows"].Count(1, kLargestCount);
-    Source source = ReadSource(field, kUse);
-    const View view = model_.compact ? View{} : ReadView(field["table"], {rows, size}, source, kUse);
-    model_.tables.push_back({.view = view, .rows = rows, .size = size, .rounded = false, .source = source});
-    return model_.tables.size() - 1;
+    return ReadTable(field, "table", {field["rows"].Count(1, kLargestCount), size});
   }
 
   static Axis ReadAxis(const Field& field, Scope scope) {
@@ -212,6 +228,16 @@ class Parser {
                             .heads = heads});
     field.Require(counts.size() <= 1 || !model_.masks.back().formula.Mentions(kHead),
                   "differs by head, but its layers differ in their number of heads");
+    if (const auto window = field.Find("window")) ReadWindow(*window, model_.masks.back());
+  }
+
+  static void ReadWindow(const Field& field, MaskDescription& mask) {
+    const auto side = [&](const char* key) {
+      const std::optional<Field> size = field.Find(key);
+      return static_cast<int32_t>(std::min<size_t>(size ? size->Count(0, INT64_MAX) : SIZE_MAX, Window::kOpen));
+    };
+    mask.window = {.before = side("before"), .after = side("after")};
+    mask.outside = static_cast<float>(field["outside"].Number());
   }
 
   size_t ReadMaskSet(const Field& attention, size_t heads) {
@@ -224,42 +250,100 @@ class Parser {
     return set;
   }
 
-  SublayerNorms ReadNorms(const Field& sublayer, LayerDescription& layer) {
-    const auto read = [&](const char* key) -> std::optional<size_t> {
-      const std::optional<Field> norm = sublayer.Find(key);
-      if (!norm) return std::nullopt;
-      layer.norms.push_back(ReadNorm(*norm, model_.hidden, layer.source));
-      return layer.norms.size() - 1;
-    };
-    return {.before = read("norm_before"), .after = read("norm_after")};
+  std::optional<size_t> FindNorm(const Field& parent, const char* key, const std::vector<size_t>& shape,
+                                 LayerDescription& layer) {
+    const std::optional<Field> norm = parent.Find(key);
+    if (!norm) return std::nullopt;
+    layer.norms.push_back(ReadNorm(*norm, shape, layer.source));
+    return layer.norms.size() - 1;
   }
 
+  Residual ReadResidual(const Field& sublayer, LayerDescription& layer) {
+    const auto norm = [&](const char* key) { return FindNorm(sublayer, key, {model_.hidden}, layer); };
+    const std::optional<Field> scale = model_.compact ? std::nullopt : sublayer.Find("layer_scale");
+    return {.norm_before = norm("norm_before"),
+            .output_norm = norm("output_norm"),
+            .norm_after = norm("norm_after"),
+            .layer_scale = scale ? ReadView(scale, {model_.hidden}, layer.source) : View{},
+            .row_factor = {}};
+  }
+
+  RotaryDescription ReadRotary(const Field& field, size_t head_size) {
+    RotaryDescription rotary{};
+    rotary.interleaved = field["layout"].Choice({"halves", "interleaved"}) == 1;
+    rotary.size = field["size"].Count(2, head_size);
+    field["size"].Require(rotary.size % 2 == 0, "must be even");
+    rotary.factor = field.Get("factor", &Field::Finite, 1);
+    const std::optional<Field> frequencies = field.Find("frequencies");
+    field.Require(!frequencies != !field.Find("cos"), "needs either frequencies, or cos and sin");
+    if (frequencies) {
+      rotary.frequencies = ReadTable(*frequencies, nullptr, {rotary.size / 2});
+    } else {
+      const std::vector<size_t> shape = {field["rows"].Count(1, kLargestCount), rotary.size / 2};
+      rotary.cos = ReadTable(field["cos"], nullptr, shape);
+      rotary.sin = ReadTable(field["sin"], nullptr, shape);
+    }
+    return rotary;
+  }
+
+  void ReadRelative(const Field& field, LayerDescription& layer) {
+    const size_t rows = layer.relative_rows = Size(field["rows"]);
+    for (const auto& [table, key] : {std::pair{kRelativeKeys, "keys"}, {kRelativeQueries, "queries"}}) {
+      const std::optional<Field> term = field.Find(key);
+      if (!term) continue;
+      const Field index = (*term)["index"];
+      const Formula formula = ReadFormula(index, Scope::kScores);
+      index.Require(formula.MentionsDistance(), "must be a formula of the distance");
+      const std::vector<size_t> shape = {rows, layer.sizes.heads, layer.sizes.head_size};
+      layer.relative[table] = {.table = model_.compact ? View{} : ReadView((*term)["table"], shape, layer.source),
+                               .index = IndexAmongDistinct({index.Dump(), rows}, relative_indices_),
+                               .scale = (*term)["scale"].Finite()};
+      if (layer.relative[table]->index == model_.relative_indices.size())
+        model_.relative_indices.push_back({formula, rows});
+    }
+  }
+
+  LayerSizes ReadSizes(const Field& attention, const Field& feed_forward) const {
+    const std::optional<Field> key_value_heads = attention.Find("key_value_heads");
+    const LayerSizes sizes = {.hidden = model_.hidden,
+                              .heads = Size(attention["heads"]),
+                              .key_value_heads = Size(key_value_heads.value_or(attention["heads"])),
+                              .head_size = Size(attention["head_size"]),
+                              .intermediate = Size(feed_forward["size"]),
+                              .gated = feed_forward.Find("gate").has_value()};
+    attention.Require(sizes.inner() <= kLargestSize, "must have at most 2^20 channels in all its heads");
+    attention.Require(sizes.heads % sizes.key_value_heads == 0, "needs key_value_heads that divide its heads");
+    return sizes;
+  }
+
+  // The order of the views is part of the fingerprint, and that of the norms is part of the compact form.
   void ReadLayer(const Field& field) {
     const Field attention = field["attention"], feed_forward = field["feed_forward"];
     LayerDescription layer{};
-    layer.sizes = {.hidden = model_.hidden,
-                   .heads = Size(attention["heads"]),
-                   .head_size = Size(attention["head_size"]),
-                   .intermediate = Size(feed_forward["size"])};
-    const auto [hidden, heads, head_size, intermediate] = layer.sizes;
-    attention.Require(layer.sizes.inner() <= kLargestSize, "must have at most 2^20 channels in all its heads");
+    layer.sizes = ReadSizes(attention, feed_forward);
+    const auto [hidden, heads, key_value_heads, head_size, intermediate, gated] = layer.sizes;
     layer.first_channel = model_.layers.empty() ? 0 : model_.channels();
     layer.source = ReadSource(field);
     if (!model_.compact) {
       layer.query = ReadDense(attention["query"], {hidden}, {heads, head_size}, layer.source);
-      layer.key = ReadDense(attention["key"], {hidden}, {heads, head_size}, layer.source);
-      layer.value = ReadDense(attention["value"], {hidden}, {heads, head_size}, layer.source);
+      layer.key = ReadDense(attention["key"], {hidden}, {key_value_heads, head_size}, layer.source);
+      layer.value = ReadDense(attention["value"], {hidden}, {key_value_heads, head_size}, layer.source);
       layer.attention_out = ReadDense(attention["output"], {heads, head_size}, {hidden}, layer.source);
+      if (gated) layer.gate = ReadDense(feed_forward["gate"], {hidden}, {intermediate}, layer.source);
       layer.up = ReadDense(feed_forward["up"], {hidden}, {intermediate}, layer.source);
       layer.down = ReadDense(feed_forward["down"], {intermediate}, {hidden}, layer.source);
     }
-    layer.attention_norms = ReadNorms(attention, layer);
-    layer.feed_forward_norms = ReadNorms(feed_forward, layer);
+    layer.attention = ReadResidual(attention, layer);
+    layer.feed_forward = ReadResidual(feed_forward, layer);
+    layer.query_norm = FindNorm(attention, "query_norm", {heads, head_size}, layer);
+    layer.key_norm = FindNorm(attention, "key_norm", {key_value_heads, head_size}, layer);
+    if (const auto rotary = attention.Find("rotary")) layer.rotary = ReadRotary(*rotary, head_size);
+    if (const auto relative = attention.Find("relative")) ReadRelative(*relative, layer);
     layer.scale = attention["scale"].Finite();
     layer.mask_set = ReadMaskSet(attention, heads);
     if (const auto factor = FindFormula(attention, "row_factor", Scope::kTokens)) {
-      layer.row_factor = IndexAmongDistinct(attention["row_factor"].Dump(), row_factors_);
-      if (layer.row_factor == model_.row_factors.size()) model_.row_factors.push_back(*factor);
+      layer.attention.row_factor = IndexAmongDistinct(attention["row_factor"].Dump(), row_factors_);
+      if (layer.attention.row_factor == model_.row_factors.size()) model_.row_factors.push_back(*factor);
     }
     layer.activation = feed_forward["activation"].Choice(ActivationNames());
     model_.layers.push_back(std::move(layer));
@@ -311,7 +395,7 @@ class Parser {
     step.in = step.out = in;
     if (step.has_parameters()) step.source = ReadSource(field);
     if (step.kind == Step::kNorm) {
-      step.norm = ReadNorm(field, in.width, step.source);
+      step.norm = ReadNorm(field, {in.width}, step.source);
     } else if (step.kind == Step::kDense) {
       step.out.width = Size(field["units"]);
       if (!model_.compact) step.dense = ReadDense(field, {in.width}, {step.out.width}, step.source);
@@ -405,6 +489,7 @@ class Parser {
   size_t formula_heads_ = 1;                  // of the formula that is being read
   std::map<std::vector<size_t>, size_t> mask_sets_;
   std::map<std::string, size_t> row_factors_;
+  std::map<std::pair<std::string, size_t>, size_t> relative_indices_;
 };
 
 // Removes each View, and each Dense that is made of nothing else.
@@ -451,8 +536,10 @@ std::string CompactDescription(std::string_view json, const std::vector<std::pai
   root["weights"].clear();
   for (const size_t size : sizes) root["weights"].push_back({{"dtype", "uint8"}, {"shape", {size}}});
   for (const auto& [source, weight] : stored) root[nlohmann::json::json_pointer(source->pointer)]["stored"] = weight;
-  for (size_t i = 0; i < plain.layers.size(); ++i)
+  for (size_t i = 0; i < plain.layers.size(); ++i) {
     root["layers"][i]["stored_precision"] = NameOf(plain.layers[i].precision);
+    if (plain.layers[i].sizes.gated) root["layers"][i]["feed_forward"]["gate"] = nlohmann::json::object();
+  }
   if (!calibrated) root.erase("calibration");
   return root.dump();
 }

@@ -33,20 +33,28 @@ struct DenseDescription {
 };
 
 struct NormDescription {
-  float epsilon;
+  size_t groups, size;  // each group of channels is normalised by itself: the heads, or else the whole row
+  bool centred;
+  float epsilon, scale_offset;
   View scale, shift;
 };
 
 // The four products of a layer. Query, key and value are one, with columns [query | key | value], each padded.
+// So are gate and up, which take turns: kBlock columns of the gate, then the same ones of up.
 enum Part { kQkv, kAttentionOut, kUp, kDown, kPartCount };
 
 struct LayerSizes {
-  size_t hidden, heads, head_size, intermediate;
+  size_t hidden, heads, key_value_heads, head_size, intermediate;
+  bool gated;
 
   size_t inner() const { return heads * head_size; }
+  size_t KeyValueHead(size_t head) const { return head / (heads / key_value_heads); }
+  size_t first_key_column() const { return Padded(inner()); }
+  size_t first_value_column() const { return first_key_column() + Padded(key_value_heads * head_size); }
   size_t Depth(Part part) const { return part == kAttentionOut ? inner() : part == kDown ? intermediate : hidden; }
   size_t PaddedColumns(Part part) const {
-    return part == kQkv ? 3 * Padded(inner()) : Padded(part == kUp ? intermediate : hidden);
+    if (part == kQkv) return first_value_column() + Padded(key_value_heads * head_size);
+    return part == kUp ? (1 + gated) * Padded(intermediate) : Padded(hidden);
   }
   // Calibration numbers a layer's channels through the inputs of its parts.
   size_t FirstChannel(Part part) const {
@@ -55,9 +63,26 @@ struct LayerSizes {
   size_t channels() const { return FirstChannel(kPartCount); }
 };
 
-// x = after(x + sublayer(before(x))). Each is an index into the layer's norms.
-struct SublayerNorms {
-  std::optional<size_t> before, after;
+// x = norm_after(x + row_factor · layer_scale · output_norm(sublayer(norm_before(x))))
+struct Residual {
+  std::optional<size_t> norm_before, output_norm, norm_after;  // among the layer's norms
+  View layer_scale;
+  std::optional<size_t> row_factor;
+};
+
+struct RotaryDescription {
+  bool interleaved;
+  size_t size;
+  float factor;
+  // Tables: one row of frequencies, or else a row for each position in both of the others.
+  std::optional<size_t> frequencies;
+  size_t cos, sin;
+};
+
+struct RelativeDescription {
+  View table;
+  size_t index;  // among Description::relative_indices
+  float scale;
 };
 
 struct LayerDescription {
@@ -67,14 +92,17 @@ struct LayerDescription {
 
   DenseDescription query, key, value, attention_out;
   float scale;
+  std::optional<size_t> query_norm, key_norm;
+  std::optional<RotaryDescription> rotary;
+  size_t relative_rows;
+  std::optional<RelativeDescription> relative[kRelativeTableCount];
   size_t mask_set;
-  std::optional<size_t> row_factor;
 
-  DenseDescription up, down;
+  DenseDescription gate, up, down;
   size_t activation;
 
-  std::vector<NormDescription> norms;  // in the order in which they apply
-  SublayerNorms attention_norms, feed_forward_norms;
+  std::vector<NormDescription> norms;
+  Residual attention, feed_forward;
   Source source;
 };
 
@@ -128,6 +156,13 @@ struct MaskDescription {
   float value;
   Formula formula;
   size_t heads;  // of the layers that use it
+  Window window = {};
+  float outside = 0;
+};
+
+struct RelativeIndex {
+  Formula formula;
+  size_t rows;
 };
 
 struct CheckDescription {
@@ -151,7 +186,7 @@ struct Description {
   bool compact;
   std::vector<WeightDescription> weights;
   size_t hidden, input_count;
-  std::vector<TableDescription> tables;  // of the embeddings and of formulas
+  std::vector<TableDescription> tables;  // of the embeddings, of formulas and of rotary positions
 
   Formula sizing_input;  // the input that gives the batch size and the length. Without lookups, the hidden states.
   std::vector<LookupDescription> lookups;
@@ -159,8 +194,9 @@ struct Description {
   std::vector<CheckDescription> checks;
 
   std::vector<MaskDescription> masks;
-  std::vector<std::vector<size_t>> mask_sets;  // the distinct lists of masks that layers have
-  std::vector<Formula> row_factors;            // likewise
+  std::vector<std::vector<size_t>> mask_sets;   // the distinct lists of masks that layers have
+  std::vector<Formula> row_factors;             // likewise
+  std::vector<RelativeIndex> relative_indices;  // likewise
   std::vector<LayerDescription> layers;
 
   std::vector<StepDescription> head;

@@ -168,7 +168,7 @@ void Evaluator::Evaluate(const Formula& formula, size_t slot) {
       Evaluate(formula.operands[0], slot);
       for (const TableView& table = inputs_.tables[formula.table]; double& x : std::span(row(), count_)) {
         Require(x > -1 && x < table.rows, "index ", x, " is not in [0, ", table.rows, ")");
-        x = table.data[static_cast<size_t>(x) * table.row_stride + place_[kHead] * table.column_stride];
+        x = table.At(static_cast<size_t>(x), place_[kHead]);
       }
       return;
     case Formula::kOperation:

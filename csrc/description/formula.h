@@ -48,6 +48,9 @@ struct Formula {
 struct TableView {
   const float* data;
   size_t rows, row_stride, column_stride;
+
+  float At(size_t row, size_t column) const { return data[row * row_stride + column * column_stride]; }
+  bool operator==(const TableView&) const = default;
 };
 
 // The inputs of one call.

@@ -15,7 +15,14 @@ Layer::Layer(const Kernels& kernels, const LayerDescription& layer, std::span<co
   for (int part = 0; part < kPartCount; ++part) {
     dense_.emplace_back(kernels, stored.dense(Part(part)), memory_->data() + offsets[part]);
   }
-  for (size_t i = 0; i < layer.norms.size(); ++i) norms_.emplace_back(stored.norm(i), layer.sizes.hidden);
+  for (size_t i = 0; i < layer.norms.size(); ++i) norms_.emplace_back(layer.norms[i], stored.norm(i));
+  for (const RelativeTable table : {kRelativeKeys, kRelativeQueries}) {
+    const std::span<const float> values = stored.relative(table);
+    const size_t size = layer.sizes.head_size;
+    Relative& own = relative_[table] = {
+        .values = {values.begin(), values.end()}, .rows = layer.relative_rows, .size = size, .bound = 0};
+    for (size_t i = 0; i < values.size(); i += size) own.bound = std::max(L2Norm(&values[i], size), own.bound);
+  }
   key_kernel_norms_.assign(stored.key_kernel_norms(), stored.key_kernel_norms() + layer.sizes.heads);
   key_bias_norms_.assign(stored.key_bias_norms(), stored.key_bias_norms() + layer.sizes.heads);
   ++counters.layers_packed;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <ranges>
 
 #include "encoder/tiling.h"
 #include "encoder/workspace.h"
@@ -15,25 +16,78 @@ constexpr float kMaskedGap = 5000;  // half of the weakest mask in common use, -
 constexpr float kNegligibleScore = 70;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// A row that no norm bounds is taken to be below this, far past where the squares of its channels overflow. Only masks
+// such as -inf and the lowest float then outweigh its key.
+constexpr float kUnboundedRow = 1e24f, kUnboundedGap = 1e30f;
+
 bool VariesByQuery(const MaskSet& set) {
-  return std::ranges::any_of(set.masks,
-                             [](const Mask& mask) { return mask.kind != MaskKind::kGate && mask.query_stride; });
+  return std::ranges::any_of(set.masks, [](const Mask& mask) {
+    return mask.kind != MaskKind::kGate && (mask.query_stride || !mask.window.is_open());
+  });
 }
 
-// What the masks make of a score of 0, by key.
-void FindOffsets(const MaskSet& set, size_t head, ptrdiff_t query, std::vector<float>& offsets) {
-  std::ranges::fill(offsets, 0.0f);
-  for (const Mask mask : set.masks) {
-    const float* row = mask.data + head * mask.head_stride + query * mask.query_stride;
-    for (size_t key = 0; key < offsets.size(); ++key) {
-      const float m = row[key * mask.key_stride], scaled = mask.value * m;
-      float& offset = offsets[key];
-      if (mask.kind == MaskKind::kAdd) offset += scaled;
-      if (mask.kind == MaskKind::kSelect && m == 0) offset = mask.value;
-      // A score that is amplified has no known bound. NaN compares as never masked.
-      if (mask.kind == MaskKind::kMultiply) offset *= std::abs(scaled) <= 1 ? scaled : std::nanf("");
+// What a mask whose formula gives `m` makes of a score.
+float Masked(const Mask& mask, float m, float score) {
+  const float scaled = mask.value * m;
+  if (mask.kind == MaskKind::kAdd) return score + scaled;
+  if (mask.kind == MaskKind::kSelect) return m == 0 ? mask.value : score;
+  // A score that is amplified has no known bound. NaN compares as never masked.
+  if (mask.kind == MaskKind::kMultiply) return score * (std::abs(scaled) <= 1 ? scaled : std::nanf(""));
+  return score;
+}
+
+// What the masks make of a score of 0, for the keys in a window about one query.
+class Offsets {
+ public:
+  explicit Offsets(size_t length) : values_(length) {}
+
+  void Find(const MaskSet& set, size_t head, ptrdiff_t query, Window window) {
+    first_ = std::max<ptrdiff_t>(query - window.before, 0);
+    end_ = std::min(query + window.after + 1, std::ssize(values_));
+    std::fill(values_.begin() + first_, values_.begin() + end_, 0.0f);
+    for (const Mask mask : set.masks) {
+      const float* row = mask.data + head * mask.head_stride + query * mask.query_stride;
+      for (const ptrdiff_t key : keys()) {
+        const bool is_inside = key >= query - mask.window.before && key <= query + mask.window.after;
+        values_[key] = Masked(mask, is_inside ? row[key * mask.key_stride] : mask.outside, values_[key]);
+      }
     }
   }
+
+  std::ranges::iota_view<ptrdiff_t, ptrdiff_t> keys() const { return {first_, end_}; }
+  float operator[](ptrdiff_t key) const { return values_[key]; }
+  float Best() const {
+    float best = -kInfinity;
+    for (const ptrdiff_t key : keys()) best = std::max(best, values_[key]);
+    return best;
+  }
+
+ private:
+  std::vector<float> values_;
+  ptrdiff_t first_ = 0, end_ = 0;
+};
+
+// Upper bound on what the masks make of a score of 0 outside the window of one of them, or NaN.
+float OffsetOutside(const MaskSet& set, const Mask& windowed, size_t length) {
+  float offset = 0;
+  for (const Mask& mask : set.masks) {
+    if (mask.kind == MaskKind::kMultiply) return std::nanf("");
+    if (mask.kind == MaskKind::kGate) continue;
+    float most = mask.window.is_open() ? -kInfinity : Masked(mask, mask.outside, offset);
+    // The first and the last query have all distances between them.
+    const size_t step = mask.query_stride < 0 ? length - 1 : mask.query_stride ? 1 : length;
+    for (size_t head = 0; &mask != &windowed && head < (mask.head_stride ? set.heads : 1); ++head) {
+      for (ptrdiff_t query = 0; query < static_cast<ptrdiff_t>(length); query += step) {
+        const float* row = mask.data + head * mask.head_stride + query * mask.query_stride;
+        for (size_t key = 0; key < (mask.key_stride ? length : 1); ++key) {
+          const float masked = Masked(mask, row[key * mask.key_stride], offset);
+          if (masked > most || std::isnan(masked)) most = masked;
+        }
+      }
+    }
+    offset = most;
+  }
+  return offset;
 }
 
 float LargestEmbedding(const Call& call, const Embeddings& embeddings, std::span<const size_t> tokens) {
@@ -53,45 +107,65 @@ float LargestEmbedding(const Call& call, const Embeddings& embeddings, std::span
 
 }  // namespace
 
-Flags UnmaskedKeys(const SequenceMasks& masks, size_t length) {
+Reach FindReach(const MaskSet& set, size_t length) {
+  Reach reach{.window = {}, .offset = -kInfinity};
+  for (const Mask& mask : set.masks) {
+    if (mask.window.is_open() || mask.kind == MaskKind::kGate) continue;
+    const float offset = OffsetOutside(set, mask, length);
+    if (!(offset < -kMaskedGap)) continue;
+    reach = {
+        .window = {std::min(reach.window.before, mask.window.before), std::min(reach.window.after, mask.window.after)},
+        .offset = std::max(reach.offset, offset)};
+  }
+  return reach;
+}
+
+Flags UnmaskedKeys(const SequenceMasks& masks, std::span<const Reach> reaches, size_t length) {
   Flags unmasked(length);
-  std::vector<float> offsets(length);
-  for (const MaskSet& set : masks.sets) {
+  Offsets offsets(length);
+  for (size_t i = 0; i < masks.sets.size(); ++i) {
+    const MaskSet& set = masks.sets[i];
     for (size_t row = 0, rows = set.heads * (VariesByQuery(set) ? length : 1); row < rows; ++row) {
-      FindOffsets(set, row % set.heads, row / set.heads, offsets);
-      for (size_t key = 0; key < length; ++key) unmasked[key] |= !(offsets[key] < -kMaskedGap);
+      offsets.Find(set, row % set.heads, row / set.heads, reaches[i].window);
+      for (const ptrdiff_t key : offsets.keys()) unmasked[key] |= !(offsets[key] < -kMaskedGap);
     }
   }
   return unmasked;
 }
 
-bool CanBoundKeys(const Description& description) {
-  const auto& layers = description.layers;
-  return std::ranges::adjacent_find(layers, [](const LayerDescription& previous, const LayerDescription& layer) {
-           return !previous.feed_forward_norms.after && !layer.attention_norms.before;
-         }) == layers.end();
+float MaskedGap(const Description& description) {
+  const auto is_unbounded = [](const LayerDescription& previous, const LayerDescription& layer) {
+    return !previous.feed_forward.norm_after && !layer.attention.norm_before && !layer.key_norm;
+  };
+  return std::ranges::adjacent_find(description.layers, is_unbounded) == description.layers.end() ? kMaskedGap
+                                                                                                  : kUnboundedGap;
 }
 
-DroppedKeys DropMaskedKeys(const SequenceMasks& masks, const Flags& read) {
+DroppedKeys DropMaskedKeys(const SequenceMasks& masks, std::span<const Reach> reaches, float gap, const Flags& read) {
   const size_t length = read.size();
   DroppedKeys dropped{.positions = {},
                       .offsets = std::vector(masks.sets.size(), std::vector<float>(length, -kInfinity))};
   Flags attended(length);
   size_t unattended = length;
-  std::vector<float> offsets(length);
+  Offsets offsets(length);
   std::vector<int32_t> pending;
   for (size_t position = 0; position < length; ++position) {
     if (read[position]) pending.push_back(static_cast<int32_t>(position));
   }
   // Marks the keys that a query attends to, and returns the largest offset among the rest.
-  const auto visit = [&](const MaskSet& set, size_t query) {
+  const auto visit = [&](const MaskSet& set, const Reach& reach, size_t query) {
     float largest = -kInfinity;
     for (size_t head = 0; head < set.heads; ++head) {
-      FindOffsets(set, head, query, offsets);
-      float best = -kInfinity;
-      for (const float offset : offsets) best = std::max(best, offset);
-      for (size_t key = 0; key < length; ++key) {
-        if (offsets[key] < best - kMaskedGap) {
+      offsets.Find(set, head, query, reach.window);
+      float best = offsets.Best();
+      if (reach.offset < best - gap) {
+        largest = std::max(largest, reach.offset);
+      } else {
+        offsets.Find(set, head, query, Window{});
+        best = offsets.Best();
+      }
+      for (const ptrdiff_t key : offsets.keys()) {
+        if (offsets[key] < best - gap) {
           largest = std::max(largest, offsets[key]);
         } else if (!attended[key]) {
           attended[key] = true, --unattended;
@@ -106,9 +180,9 @@ DroppedKeys DropMaskedKeys(const SequenceMasks& masks, const Flags& read) {
     pending.pop_back();
     for (size_t i = 0; i < masks.sets.size(); ++i) {
       if (VariesByQuery(masks.sets[i])) {
-        dropped.offsets[i][query] = visit(masks.sets[i], query);
+        dropped.offsets[i][query] = visit(masks.sets[i], reaches[i], query);
       } else if (is_first) {
-        std::ranges::fill(dropped.offsets[i], visit(masks.sets[i], query));
+        std::ranges::fill(dropped.offsets[i], visit(masks.sets[i], reaches[i], query));
       }
     }
   }
@@ -118,28 +192,67 @@ DroppedKeys DropMaskedKeys(const SequenceMasks& masks, const Flags& read) {
   return dropped;
 }
 
-DroppedKeyProof::DroppedKeyProof(const Call& call, const Embeddings& embeddings, std::span<const size_t> tokens)
-    : call_(call) {
-  if (tokens.empty() || call.description.layers[0].attention_norms.before) return;
+MaskedKeyProof::MaskedKeyProof(const Call& call, const Embeddings& embeddings, const Positions& positions,
+                               std::span<const size_t> tokens)
+    : call_(call), positions_(positions) {
+  const LayerDescription& first = call.description.layers[0];
+  if (tokens.empty() || first.attention.norm_before || first.key_norm) return;
   const NormWeights* norm = embeddings.final_norm();
   embedding_bound_ = norm ? norm->output_bound() : LargestEmbedding(call, embeddings, tokens);
 }
 
-float DroppedKeyProof::InputBound(size_t layer) const {
+float MaskedKeyProof::InputBound(size_t layer) const {
   const auto& described = call_.description.layers;
   const auto& packed = call_.model.packed().layers;
-  if (const auto norm = described[layer].attention_norms.before) return packed[layer]->norm(*norm).output_bound();
+  if (const auto norm = described[layer].attention.norm_before) return packed[layer]->norm(*norm).output_bound();
   if (layer == 0) return embedding_bound_;
-  return packed[layer - 1]->norm(*described[layer - 1].feed_forward_norms.after).output_bound();
+  const auto norm = described[layer - 1].feed_forward.norm_after;
+  return norm ? packed[layer - 1]->norm(*norm).output_bound() : kUnboundedRow;
 }
 
-bool DroppedKeyProof::Holds(size_t layer, const DroppedKeys& dropped, const Attention& attention) const {
-  const float key_bound = call_.model.packed().layers[layer]->KeyBound(attention.head, InputBound(layer));
+float MaskedKeyProof::KeyBound(size_t layer, size_t head) const {
+  const LayerDescription& described = call_.description.layers[layer];
+  const Layer& packed = *call_.model.packed().layers[layer];
+  const float before_rotary = described.key_norm
+                                  ? packed.norm(*described.key_norm).output_bound()
+                                  : packed.KeyBound(described.sizes.KeyValueHead(head), InputBound(layer));
+  return before_rotary * positions_.RotaryGain(layer);
+}
+
+MaskedKeyProof::ScoreBound MaskedKeyProof::BoundScores(size_t layer, size_t head) const {
+  const LayerDescription& described = call_.description.layers[layer];
+  const Layer& packed = *call_.model.packed().layers[layer];
+  const float key = KeyBound(layer, head);
+  ScoreBound bound{.slope = key, .base = 0};
+  if (const auto& term = described.relative[kRelativeKeys]) {
+    bound.slope += std::abs(term->scale / described.scale) * packed.RelativeBound(kRelativeKeys);
+  }
+  if (const auto& term = described.relative[kRelativeQueries]) {
+    bound.base += std::abs(term->scale) * key * packed.RelativeBound(kRelativeQueries);
+  }
+  return bound;
+}
+
+bool MaskedKeyProof::ScoreBound::IsNegligible(float offset, const Attention& attention, size_t query) const {
+  const float norm = attention.query_norms[query];
+  // A query with NaN in it gives NaN with any keys.
+  return std::isnan(norm) || offset + (slope * norm + base) < attention.best_scores[query] - kNegligibleScore;
+}
+
+std::pair<size_t, size_t> MaskedKeyProof::QueriesInDoubt(size_t layer, const Reach& reach,
+                                                         const Attention& attention) const {
+  const ScoreBound bound = BoundScores(layer, attention.head);
+  size_t first = 0, end = attention.query_count;
+  while (first < end && bound.IsNegligible(reach.offset, attention, first)) ++first;
+  while (first < end && bound.IsNegligible(reach.offset, attention, end - 1)) --end;
+  return {first, end - first};
+}
+
+bool MaskedKeyProof::Holds(size_t layer, const DroppedKeys& dropped, const Attention& attention) const {
+  const ScoreBound bound = BoundScores(layer, attention.head);
   const std::vector<float>& offsets = dropped.offsets[call_.description.layers[layer].mask_set];
   for (size_t i = 0; i < attention.query_count; ++i) {
-    const float norm = attention.query_norms[i], most = offsets[attention.query_positions[i]] + norm * key_bound;
-    // A query with NaN in it gives NaN with any keys.
-    if (!std::isnan(norm) && !(most < attention.best_scores[i] - kNegligibleScore)) return false;
+    if (!bound.IsNegligible(offsets[attention.query_positions[i]], attention, i)) return false;
   }
   return true;
 }

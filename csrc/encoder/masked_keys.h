@@ -1,25 +1,36 @@
-// The dropping of masked keys, such as padding: which may go, and the proof that they could not have mattered.
+// The leaving out of masked keys: which may go, and the proof that they could not have mattered.
 //
-// A mask of -10000 does not remove a key, it only lowers its score. So a key is dropped on a guess: the masks put it
-// far below another for every query that is computed. Each layer then bounds the score that it could have had, by
-// Cauchy-Schwarz: at most ‖scaled query‖·‖key‖, and what the masks add. Where that is not far enough below the query's
-// best score for the softmax to give it exactly 0, the caller computes those sequences again with all their keys.
+// A mask of -10000 does not remove a key, it only lowers its score. So a key is left out on a guess: the masks put it
+// far below another. Each layer then bounds the score that it could have had, by Cauchy-Schwarz: at most
+// ‖scaled query‖·‖key‖, the like for relative terms, and what the masks add. Where that is not far enough below the
+// query's best score for the softmax to give it exactly 0, the caller computes again with those keys.
+//
+// Keys are left out in two ways. Those that no query attends to, such as padding, are dropped: their rows are never
+// computed. Those outside a window are skipped by the queries that do not reach them.
 //
 // A new term of the scores, or a new step between a norm and the keys, must be accounted for here and nowhere else.
 #pragma once
 
 #include "encoder/embeddings.h"
 #include "encoder/masks.h"
+#include "encoder/positions.h"
 
 namespace model_modifier {
 
 using Flags = std::vector<char>;
 
-// The positions that are not masked for some query.
-Flags UnmaskedKeys(const SequenceMasks& masks, size_t length);
+// The keys that the queries of a mask set may attend to, and the most that the masks add to the score of any other.
+struct Reach {
+  Window window;
+  float offset;
+};
+Reach FindReach(const MaskSet& set, size_t length);
 
-// Whether a norm bounds the keys of each layer after the first. If not, nothing may be dropped.
-bool CanBoundKeys(const Description& description);
+// The positions that are not masked for some query. `reaches` has one for each mask set.
+Flags UnmaskedKeys(const SequenceMasks& masks, std::span<const Reach> reaches, size_t length);
+
+// How far below another the masks must put a key for it to be dropped. That is more where no norm bounds the keys.
+float MaskedGap(const Description& description);
 
 struct DroppedKeys {
   std::vector<int32_t> positions;  // ascending
@@ -28,21 +39,33 @@ struct DroppedKeys {
 };
 
 // Keeps what the read rows attend to, directly or through other rows.
-DroppedKeys DropMaskedKeys(const SequenceMasks& masks, const Flags& read);
+DroppedKeys DropMaskedKeys(const SequenceMasks& masks, std::span<const Reach> reaches, float gap, const Flags& read);
 
-class DroppedKeyProof {
+class MaskedKeyProof {
  public:
-  // `tokens` are all that have been dropped as keys from the sequences of one pass.
-  DroppedKeyProof(const Call& call, const Embeddings& embeddings, std::span<const size_t> tokens);
+  // `tokens` are all that the first layer may leave out as keys, in one pass.
+  MaskedKeyProof(const Call& call, const Embeddings& embeddings, const Positions& positions,
+                 std::span<const size_t> tokens);
 
-  // `attention` has been computed, and has reported its queries' best scores and norms.
+  // In both, `attention` has been computed, and has reported its queries' best scores and norms.
+  // The queries from the first to the last that a key beyond their reach might matter to, as first and count.
+  std::pair<size_t, size_t> QueriesInDoubt(size_t layer, const Reach& reach, const Attention& attention) const;
   bool Holds(size_t layer, const DroppedKeys& dropped, const Attention& attention) const;
 
  private:
-  // Upper bound on the L2 norm of a dropped row as it would enter a layer's key projection.
+  // Upper bound on a score before the masks: slope · ‖scaled query‖ + base.
+  struct ScoreBound {
+    float slope, base;
+    bool IsNegligible(float offset, const Attention& attention, size_t query) const;
+  };
+
+  ScoreBound BoundScores(size_t layer, size_t head) const;
+  // Upper bounds on L2 norms: of a key, and of a row as it enters a layer's key projection.
+  float KeyBound(size_t layer, size_t head) const;
   float InputBound(size_t layer) const;
 
   const Call& call_;
+  const Positions& positions_;
   float embedding_bound_ = 0;
 };
 

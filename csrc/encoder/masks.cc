@@ -70,7 +70,12 @@ Mask Masks::Evaluate(const MaskDescription& described, size_t sequence, Evaluato
             .data = data,
             .head_stride = strides[kHead],
             .query_stride = static_cast<ptrdiff_t>(strides[kQuery]),
-            .key_stride = strides[kToken]};
+            .key_stride = strides[kToken],
+            .window = described.window,
+            .outside = described.outside};
+  for (int32_t* side : {&mask.window.before, &mask.window.after}) {
+    if (static_cast<size_t>(*side) + 1 >= inputs.length) *side = Window::kOpen;
+  }
   if (formula.MentionsDistance()) {
     mask.data += inputs.length - 1;
     mask.query_stride = -1;

@@ -58,13 +58,14 @@ void Model::Run(Tensors tensors, Tensors weights, const Allocate& allocate, Team
   RunChecks(description(), inputs);
   const Call call{.model = *this, .description = description(), .inputs = inputs, .weights = weights, .team = team};
   const Embeddings embeddings(call);
+  const Positions positions(call);
   const Planner planner(call);
   const Head head(call, allocate);
   if (!head.has_output()) return;
 
   std::vector<SequencePlan> chunk;
   const auto try_chunk = [&] {
-    Pass pass(call, embeddings, chunk, statistics);
+    Pass pass(call, embeddings, positions, chunk, statistics);
     if (!pass.Run()) return false;
     head.Run(chunk, pass.layout(), pass.output());
     return true;

@@ -1,6 +1,7 @@
 #include "encoder/packing.h"
 
 #include <algorithm>
+#include <bit>
 #include <cinttypes>
 #include <map>
 #include <mutex>
@@ -23,6 +24,10 @@ void AppendSource(const Source& source, const Hashes& hashes, Key& key) {
   }
 }
 
+void AppendNorm(const NormDescription& norm, Key& key) {
+  key.insert(key.end(), {norm.groups, norm.size, std::bit_cast<uint32_t>(norm.scale_offset)});
+}
+
 // A layer, a step or a table.
 struct Piece {
   const Source* source;
@@ -43,8 +48,22 @@ class Pieces {
   bool calibrated() const { return calibrated_; }
 
   Piece Of(const LayerDescription& layer) const {
-    const auto [hidden, heads, head_size, intermediate] = layer.sizes;
-    Key key = {kLayer, hidden, heads, head_size, intermediate, layer.norms.size(), uint64_t(layer.precision)};
+    const auto [hidden, heads, key_value_heads, head_size, intermediate, gated] = layer.sizes;
+    Key key = {kLayer,
+               hidden,
+               heads,
+               key_value_heads,
+               head_size,
+               intermediate,
+               gated,
+               layer.relative_rows,
+               layer.norms.size(),
+               uint64_t(layer.precision)};
+    for (const NormDescription& norm : layer.norms) AppendNorm(norm, key);
+    for (const auto& term : layer.relative) key.push_back(term.has_value());
+    for (const Residual* residual : {&layer.attention, &layer.feed_forward}) {
+      key.insert(key.end(), {residual->layer_scale.weight.has_value(), residual->output_norm.value_or(SIZE_MAX)});
+    }
     AppendSource(layer.source, hashes_, key);
     ChannelHints hints{};
     if (calibrated_ && layer.precision == Precision::kInt8) {
@@ -60,6 +79,7 @@ class Pieces {
 
   Piece Of(const StepDescription& step) const {
     Key key = {kStep, step.kind, step.in.width, step.out.width, uint64_t(step.precision)};
+    AppendNorm(step.norm, key);
     AppendSource(step.source, hashes_, key);
     return {&step.source, key, StoredStepBytes(step),
             [&step, weights = weights_](std::byte* out) { StoreStep(step, weights, out); }};

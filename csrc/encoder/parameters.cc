@@ -31,14 +31,25 @@ float L2Norm(const float* values, size_t count) {
       std::inner_product(values + i, values + count, values + i, std::accumulate(squares, squares + 16, 0.f)));
 }
 
-void NormWeights::Store(const NormDescription& norm, size_t size, Tensors weights, float* stored) {
-  CopyView(norm.scale, weights, stored, {1}, /*absent=*/1);
-  CopyView(norm.shift, weights, stored + Padded(size), {1});
+void NormWeights::Store(const NormDescription& norm, Tensors weights, float* stored) {
+  const size_t stride = 2 * Padded(norm.size);
+  const Extents strides = {norm.groups > 1 ? stride : 1, 1};
+  CopyView(norm.scale, weights, stored, strides, /*absent=*/1);
+  CopyView(norm.shift, weights, stored + Padded(norm.size), strides);
+  for (size_t group = 0; norm.scale_offset != 0 && group < norm.groups; ++group) {
+    for (float& scale : std::span(stored + group * stride, norm.size)) scale += norm.scale_offset;
+  }
 }
 
-NormWeights::NormWeights(const float* stored, size_t size) : size_(size), values_(stored, stored + StoredFloats(size)) {
-  const auto [least, most] = std::minmax_element(stored, stored + size);
-  output_bound_ = std::max(-*least, *most) * std::sqrt(static_cast<float>(size)) + L2Norm(stored + Padded(size), size);
+NormWeights::NormWeights(const NormDescription& norm, const float* stored)
+    : values_(stored, stored + StoredFloats(norm)) {
+  const size_t size = norm.size;
+  for (size_t group = 0; group < norm.groups; ++group, stored += 2 * Padded(size)) {
+    const auto [least, most] = std::minmax_element(stored, stored + size);
+    const float bound =
+        std::max(-*least, *most) * std::sqrt(static_cast<float>(size)) + L2Norm(stored + Padded(size), size);
+    output_bound_ = std::max(bound, output_bound_);
+  }
 }
 
 }  // namespace model_modifier

@@ -12,26 +12,30 @@ void CopyView(const View& view, Tensors weights, float* out, Extents out_strides
 
 float L2Norm(const float* values, size_t count);
 
-// A layer norm's parameters. They are stored as float [2, padded size]: the scale, then the shift.
+// A norm's parameters. They are stored as float [groups, 2, padded size]: the scale with its offset, then the shift.
 class NormWeights {
  public:
-  static size_t StoredFloats(size_t size) { return 2 * Padded(size); }
-  static void Store(const NormDescription& norm, size_t size, Tensors weights, float* stored);
+  static size_t StoredFloats(const NormDescription& norm) { return norm.groups * 2 * Padded(norm.size); }
+  static void Store(const NormDescription& norm, Tensors weights, float* stored);
 
-  NormWeights(const float* stored, size_t size);
+  NormWeights(const NormDescription& norm, const float* stored);
 
-  // The rows are padded with zeros, and may be the same.
-  void Apply(const Kernels& kernels, float epsilon, const float* in, float* out) const {
-    kernels.normalize(
-        {.scale = values_.data(), .shift = values_.data() + Padded(size_), .size = size_, .epsilon = epsilon}, in, out);
+  // The rows hold one group. They are padded with zeros, and may be the same.
+  void Apply(const Kernels& kernels, const NormDescription& norm, const float* in, float* out, size_t group = 0) const {
+    const float* scale = &values_[group * 2 * Padded(norm.size)];
+    kernels.normalize({.scale = scale,
+                       .shift = scale + Padded(norm.size),
+                       .size = norm.size,
+                       .epsilon = norm.epsilon,
+                       .centred = norm.centred},
+                      in, out);
   }
-  // Upper bound on the L2 norm of an output row.
+  // Upper bound on the L2 norm of a group's output.
   float output_bound() const { return output_bound_; }
 
  private:
-  size_t size_;
   std::vector<float> values_;
-  float output_bound_;
+  float output_bound_ = 0;
 };
 
 }  // namespace model_modifier

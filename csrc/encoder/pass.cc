@@ -9,12 +9,13 @@
 
 namespace model_modifier {
 
-Pass::Pass(const Call& call, const Embeddings& embeddings, const std::vector<SequencePlan>& plans,
-           ChannelStatistics* statistics)
+Pass::Pass(const Call& call, const Embeddings& embeddings, const Positions& positions,
+           const std::vector<SequencePlan>& plans, ChannelStatistics* statistics)
     : call_(call),
       kernels_(call.model.kernels()),
       team_(call.team),
       embeddings_(embeddings),
+      positions_(positions),
       plans_(plans),
       padded_hidden_(Padded(call.description.hidden)),
       statistics_(statistics) {
@@ -30,12 +31,7 @@ Pass::Pass(const Call& call, const Embeddings& embeddings, const std::vector<Seq
 
 bool Pass::Run() {
   if (rows() == 0) return true;
-  std::vector<size_t> dropped_tokens;
-  for (const SequencePlan& plan : plans_) {
-    for (const int32_t position : plan.dropped.positions)
-      dropped_tokens.push_back(plan.sequence * call_.inputs.length + position);
-  }
-  const DroppedKeyProof proof(call_, embeddings_, dropped_tokens);
+  const MaskedKeyProof proof(call_, embeddings_, positions_, TokensLeftOutAsKeys());
 
   embeddings_.Read(all_.tokens, x_);
   for (index_ = 0; index_ < call_.description.layers.size(); ++index_) {
@@ -50,30 +46,30 @@ bool Pass::Run() {
   return true;
 }
 
-bool Pass::SelfAttention(const DroppedKeyProof& proof) {
-  const BoundNorm norm_before = NormOf(layer().attention_norms.before);
+bool Pass::SelfAttention(const MaskedKeyProof& proof) {
+  const BoundNorm norm_before = NormOf(layer().attention.norm_before);
   NormalizeAndEncode(kQkv, norm_before);
   ProjectQueriesKeysAndValues(norm_before);
+  NormalizeAndTurnHeads();
   if (!Attend(proof)) return false;
-  ProjectContextOntoResidual();
-  pending_norm_ = NormOf(layer().attention_norms.after);
+  EncodeContext();
+  ProjectOntoResidual(kAttentionOut, layer().attention);
   return true;
 }
 
 void Pass::FeedForward() {
-  NormalizeAndEncode(kUp, NormOf(layer().feed_forward_norms.before));
+  NormalizeAndEncode(kUp, NormOf(layer().feed_forward.norm_before));
   ProjectUpAndActivate();
-  Project(kDown, rows(), 0, padded_hidden_, x_, /*accumulate=*/true);
-  pending_norm_ = NormOf(layer().feed_forward_norms.after);
+  ProjectOntoResidual(kDown, layer().feed_forward);
 }
 
 Pass::BoundNorm Pass::NormOf(std::optional<size_t> index) const {
   if (!index) return {};
-  return {.weights = &weights().norm(*index), .epsilon = layer().norms[*index].epsilon};
+  return {.weights = &weights().norm(*index), .described = &layer().norms[*index]};
 }
 
 void Pass::ApplyPendingNorm(size_t row) const {
-  if (pending_norm_.weights) pending_norm_.weights->Apply(kernels_, pending_norm_.epsilon, x_[row], x_[row]);
+  if (pending_norm_.weights) pending_norm_.weights->Apply(kernels_, *pending_norm_.described, x_[row], x_[row]);
 }
 
 // Makes the residual stream, through `norm` if there is one, the input of `part`.
@@ -85,7 +81,7 @@ void Pass::NormalizeAndEncode(Part part, BoundNorm norm) {
 }
 
 void Pass::EncodeRow(Part part, BoundNorm norm, size_t row, size_t worker) {
-  if (norm.weights) norm.weights->Apply(kernels_, norm.epsilon, x_[row], scratch_[worker]);
+  if (norm.weights) norm.weights->Apply(kernels_, *norm.described, x_[row], scratch_[worker]);
   Encode(part, norm.weights ? scratch_[worker] : x_[row], 0, padded_hidden_, row, worker);
 }
 
@@ -107,10 +103,10 @@ void Pass::Project(Part part, size_t rows, size_t first_column, size_t columns, 
 }
 
 void Pass::ProjectQueriesKeysAndValues(BoundNorm norm) {
-  const size_t inner = Padded(layer().sizes.inner());
+  const size_t inner = layer().sizes.first_key_column(), all = layer().sizes.PaddedColumns(kQkv);
   const bool trims = index_ + 1 == call_.description.layers.size() && read_.tokens != all_.tokens;
-  if (!trims && key_rows_ == rows()) return Project(kQkv, rows(), 0, 3 * inner, qkv_, /*accumulate=*/false);
-  Project(kQkv, key_rows_, inner, 2 * inner, qkv_, /*accumulate=*/false);
+  if (!trims && key_rows_ == rows()) return Project(kQkv, rows(), 0, all, qkv_, /*accumulate=*/false);
+  Project(kQkv, key_rows_, inner, all - inner, qkv_, /*accumulate=*/false);
   if (trims) KeepReadRows(norm);
   Project(kQkv, rows(), 0, inner, qkv_, /*accumulate=*/false);
 }
@@ -132,8 +128,33 @@ void Pass::KeepReadRows(BoundNorm norm) {
   seen_ = std::move(seen);
 }
 
-bool Pass::Attend(const DroppedKeyProof& proof) {
-  const size_t heads = layer().sizes.heads, head_size = layer().sizes.head_size, inner = Padded(layer().sizes.inner());
+// Queries and keys go through their norms, and then get their rotary positions.
+void Pass::NormalizeAndTurnHeads() {
+  if (!layer().query_norm && !layer().key_norm && !layer().rotary) return;
+  const LayerSizes& sizes = layer().sizes;
+  ForEachRow(team_, std::max(rows(), key_rows_), [&](size_t row, size_t worker) {
+    const auto finish = [&](float* values, size_t heads, std::optional<size_t> norm, const Layout& layout) {
+      if (norm) NormalizeHeads(NormOf(norm), values, worker);
+      if (layer().rotary)
+        kernels_.turn(positions_.RotaryAt(index_, layout.positions[row]), heads, sizes.head_size, values);
+    };
+    if (row < rows()) finish(qkv_[row], sizes.heads, layer().query_norm, *queries_);
+    if (row < key_rows_) finish(qkv_[row] + sizes.first_key_column(), sizes.key_value_heads, layer().key_norm, all_);
+  });
+}
+
+void Pass::NormalizeHeads(BoundNorm norm, float* heads, size_t worker) const {
+  const size_t size = norm.described->size;
+  for (size_t head = 0; head < norm.described->groups; ++head, heads += size) {
+    float* padded = size == Padded(size) ? heads : scratch_[worker];
+    if (padded != heads) std::fill(std::copy_n(heads, size, padded), padded + Padded(size), 0.0f);
+    norm.weights->Apply(kernels_, *norm.described, padded, padded, head);
+    if (padded != heads) std::copy_n(padded, size, heads);
+  }
+}
+
+bool Pass::Attend(const MaskedKeyProof& proof) {
+  const size_t heads = layer().sizes.heads;
   // Each task copies its keys and values, so sequences are cut only as far as the threads need.
   const size_t most = RoundUp(DivideUp(rows() * heads, 6 * team_.share()), kQueryBlock);
   std::vector<Segment> pieces;
@@ -142,69 +163,125 @@ bool Pass::Attend(const DroppedKeyProof& proof) {
   }
   std::atomic<bool> exact = true;
   team_.ForEach(pieces.size() * heads, [&](size_t task, size_t worker) {
-    const Segment &queries = pieces[task / heads], &keys = all_.segments[queries.plan];
-    const SequencePlan& plan = plans_[queries.plan];
-    const std::vector<Mask>& masks = plan.masks.sets[layer().mask_set].masks;
-    const size_t head = task % heads, column = head * head_size;
-    const bool drops_keys = !plan.dropped.positions.empty();
-    float* reports = scratch_[worker] + AttentionScratch(keys.count, head_size);
-    const Attention attention{.queries = qkv_.From(queries.first, column),
-                              .keys = qkv_.From(keys.first, inner + column),
-                              .values = qkv_.From(keys.first, 2 * inner + column),
-                              .out = context_.From(queries.first, column),
-                              .query_count = queries.count,
-                              .key_count = keys.count,
-                              .head_size = head_size,
-                              .head = head,
-                              .query_positions = &queries_->positions[queries.first],
-                              .key_positions = &all_.positions[keys.first],
-                              .scale = layer().scale,
-                              .masks = masks.data(),
-                              .mask_count = masks.size(),
-                              .best_scores = drops_keys ? reports : nullptr,
-                              .query_norms = drops_keys ? reports + queries.count : nullptr,
-                              .scratch = scratch_[worker]};
-    kernels_.attend(attention);
-    if (drops_keys && !proof.Holds(index_, plan.dropped, attention)) exact = false;
+    if (!AttendWithHead(proof, pieces[task / heads], task % heads, worker)) exact = false;
   });
   return exact;
 }
 
-void Pass::ProjectContextOntoResidual() {
+bool Pass::AttendWithHead(const MaskedKeyProof& proof, const Segment& queries, size_t head, size_t worker) const {
+  const SequencePlan& plan = plans_[queries.plan];
+  const Reach& reach = plan.reaches[layer().mask_set];
+  const bool drops_keys = !plan.dropped.positions.empty(), skips_keys = !reach.window.is_open();
+  float *best_scores = scratch_[worker], *query_norms = best_scores + Padded(queries.count);
+  const auto attend = [&](size_t first, size_t count, Window window) {
+    Attention attention =
+        AttentionOf({queries.plan, queries.first + first, count}, head, query_norms + Padded(queries.count));
+    attention.reach = window;
+    if (drops_keys || skips_keys)
+      attention.best_scores = best_scores + first, attention.query_norms = query_norms + first;
+    kernels_.attend(attention);
+    return attention;
+  };
+  const Attention attention = attend(0, queries.count, reach.window);
+  if (skips_keys) {
+    if (const auto [first, count] = proof.QueriesInDoubt(index_, reach, attention); count)
+      attend(first, count, Window{});
+  }
+  return !drops_keys || proof.Holds(index_, plan.dropped, attention);
+}
+
+Attention Pass::AttentionOf(const Segment& queries, size_t head, float* scratch) const {
+  const LayerSizes& sizes = layer().sizes;
+  const Segment& keys = all_.segments[queries.plan];
+  const std::vector<Mask>& masks = plans_[queries.plan].masks.sets[layer().mask_set].masks;
+  const size_t column = head * sizes.head_size, shared_column = sizes.KeyValueHead(head) * sizes.head_size;
+  const auto relative = [&](RelativeTable table) -> RelativeTerm {
+    const std::optional<RelativeDescription>& term = layer().relative[table];
+    if (!term) return {};
+    return {
+        .table = weights().RelativeTableOf(table, head), .indices = positions_.IndicesOf(*term), .scale = term->scale};
+  };
+  return {.queries = qkv_.From(queries.first, column),
+          .keys = qkv_.From(keys.first, sizes.first_key_column() + shared_column),
+          .values = qkv_.From(keys.first, sizes.first_value_column() + shared_column),
+          .out = context_.From(queries.first, column),
+          .query_count = queries.count,
+          .key_count = keys.count,
+          .head_size = sizes.head_size,
+          .head = head,
+          .query_positions = &queries_->positions[queries.first],
+          .key_positions = &all_.positions[keys.first],
+          .scale = layer().scale,
+          .masks = masks.data(),
+          .mask_count = masks.size(),
+          .relative = {relative(kRelativeKeys), relative(kRelativeQueries)},
+          .best_scores = nullptr,
+          .query_norms = nullptr,
+          .scratch = scratch};
+}
+
+void Pass::EncodeContext() {
   const size_t inner = layer().sizes.inner();
   ForEachRow(team_, rows(), [&](size_t row, size_t worker) {
     std::fill(context_[row] + inner, context_[row] + Padded(inner), 0.0f);
     Encode(kAttentionOut, context_[row], 0, Padded(inner), row, worker);
   });
-  if (!layer().row_factor) return Project(kAttentionOut, rows(), 0, padded_hidden_, x_, /*accumulate=*/true);
-  Project(kAttentionOut, rows(), 0, padded_hidden_, context_, /*accumulate=*/false);
-  ForEachRow(team_, rows(), [&](size_t row, size_t) {
-    const float factor = plans_[queries_->plans[row]].row_factors[*layer().row_factor][queries_->positions[row]];
-    std::transform(x_[row], x_[row] + call_.description.hidden, context_[row], x_[row],
-                   [=](float residual, float projected) { return residual + factor * projected; });
-  });
 }
 
-// The result is activated and encoded for the next product while it is in cache, and never stored.
+// The result is activated, gated and encoded for the next product while it is in cache, and never stored.
 void Pass::ProjectUpAndActivate() {
   const Dense& dense = weights().dense(kUp);
   const Activation& activation = kernels_.activations[layer().activation];
-  const Tiling tiling(rows(), dense.columns(), dense.row_step(), team_.share(), /*whole_blocks=*/true);
+  const bool gated = layer().sizes.gated;
+  const Tiling tiling(rows(), Padded(layer().sizes.intermediate), dense.row_step(), team_.share(),
+                      /*whole_blocks=*/true);
   team_.ForEach(tiling.count(), [&](size_t index, size_t worker) {
     const Tiling::Task task = tiling[index];
-    const Rows sums{scratch_[worker], Stride(kBlock)};
-    dense.Multiply(InputOf(kUp), task.first_row, task.rows, task.first_column, task.columns, sums,
-                   /*accumulate=*/false);
+    const Rows sums{scratch_[worker], Stride(kBlock)}, factors = sums.From(task.rows, 0);
+    const auto multiply = [&](size_t first_column, Rows out) {
+      dense.Multiply(InputOf(kUp), task.first_row, task.rows, first_column, task.columns, out, /*accumulate=*/false);
+    };
+    multiply((1 + gated) * task.first_column, sums);
+    if (gated) multiply(2 * task.first_column + task.columns, factors);
     for (size_t row = 0; row < task.rows; ++row) {
-      activation.apply(sums[row], task.columns);
+      activation.apply(sums[row], gated ? factors[row] : nullptr, task.columns);
       Encode(kDown, sums[row], task.first_column, task.columns, task.first_row + row, worker);
     }
   });
 }
 
+// Ends a sublayer. Its layer scale is part of its weights.
+void Pass::ProjectOntoResidual(Part part, const Residual& residual) {
+  pending_norm_ = NormOf(residual.norm_after);
+  if (!residual.output_norm && !residual.row_factor)
+    return Project(part, rows(), 0, padded_hidden_, x_, /*accumulate=*/true);
+  Project(part, rows(), 0, padded_hidden_, context_, /*accumulate=*/false);
+  const BoundNorm norm = NormOf(residual.output_norm);
+  ForEachRow(team_, rows(), [&](size_t row, size_t) {
+    if (norm.weights) norm.weights->Apply(kernels_, *norm.described, context_[row], context_[row]);
+    const SequencePlan& plan = plans_[queries_->plans[row]];
+    const float factor = residual.row_factor ? plan.row_factors[*residual.row_factor][queries_->positions[row]] : 1;
+    std::transform(x_[row], x_[row] + call_.description.hidden, context_[row], x_[row],
+                   [=](float before, float projected) { return before + factor * projected; });
+  });
+}
+
+// By the first layer.
+std::vector<size_t> Pass::TokensLeftOutAsKeys() const {
+  std::vector<size_t> tokens;
+  for (const SequencePlan& plan : plans_) {
+    const auto add = [&](const std::vector<int32_t>& positions) {
+      for (const int32_t position : positions) tokens.push_back(plan.sequence * call_.inputs.length + position);
+    };
+    add(plan.dropped.positions);
+    if (!plan.reaches[call_.description.layers[0].mask_set].window.is_open()) add(plan.keys);
+  }
+  return tokens;
+}
+
 void Pass::Allocate() {
   const size_t rows = all_.rows();
-  size_t keys = 0, queries = 0, narrow = 0, wide = 0, inner = 0, attention_scratch = 0;
+  size_t keys = 0, queries = 0, narrow = 0, wide = 0, inner = 0, qkv = 0, attention_scratch = 0, sums = 0;
   for (const SequencePlan& plan : plans_)
     keys = std::max(keys, plan.keys.size()), queries = std::max(queries, plan.rows());
   for (const auto& layer : call_.model.packed().layers) {
@@ -213,13 +290,15 @@ void Pass::Allocate() {
   }
   for (const LayerDescription& layer : call_.description.layers) {
     inner = std::max(inner, Padded(layer.sizes.inner()));
-    attention_scratch = std::max(attention_scratch, AttentionScratch(keys, layer.sizes.head_size) + 2 * queries);
+    qkv = std::max(qkv, layer.sizes.PaddedColumns(kQkv));
+    attention_scratch = std::max(
+        attention_scratch, 2 * Padded(queries) + AttentionScratch(keys, layer.sizes.head_size, layer.relative_rows));
+    sums = std::max(sums, (1 + layer.sizes.gated) * std::min(rows, Tiling::kMostRows + kOperandSlack) * Stride(kBlock));
   }
-  scratch_.stride = Padded(std::max(
-      {attention_scratch, padded_hidden_, std::min(rows, Tiling::kMostRows + kOperandSlack) * Stride(kBlock)}));
+  scratch_.stride = Padded(std::max({attention_scratch, padded_hidden_, sums}));
   x_.stride = Stride(embeddings_.width());
   context_.stride = Stride(std::max(inner, padded_hidden_));
-  qkv_.stride = Stride(3 * inner);
+  qkv_.stride = Stride(qkv);
 
   const std::pair<Rows*, size_t> matrices[] = {
       {&x_, rows + 1}, {&qkv_, rows}, {&context_, rows}, {&scratch_, team_.size()}};

@@ -9,8 +9,8 @@ namespace model_modifier {
 class Pass {
  public:
   // `statistics` may be null.
-  Pass(const Call& call, const Embeddings& embeddings, const std::vector<SequencePlan>& plans,
-       ChannelStatistics* statistics);
+  Pass(const Call& call, const Embeddings& embeddings, const Positions& positions,
+       const std::vector<SequencePlan>& plans, ChannelStatistics* statistics);
 
   // Returns false, and records no statistics, if a key that the plans drop might have mattered.
   bool Run();
@@ -22,10 +22,10 @@ class Pass {
  private:
   struct BoundNorm {
     const NormWeights* weights = nullptr;
-    float epsilon = 0;
+    const NormDescription* described = nullptr;
   };
 
-  bool SelfAttention(const DroppedKeyProof& proof);
+  bool SelfAttention(const MaskedKeyProof& proof);
   void FeedForward();
 
   void NormalizeAndEncode(Part part, BoundNorm norm);
@@ -34,10 +34,16 @@ class Pass {
   void KeepReadRows(BoundNorm norm);
   void Project(Part part, size_t rows, size_t first_column, size_t columns, Rows out, bool accumulate);
   void ProjectQueriesKeysAndValues(BoundNorm norm);
-  bool Attend(const DroppedKeyProof& proof);
-  void ProjectContextOntoResidual();
+  void NormalizeAndTurnHeads();
+  void NormalizeHeads(BoundNorm norm, float* heads, size_t worker) const;
+  bool Attend(const MaskedKeyProof& proof);
+  bool AttendWithHead(const MaskedKeyProof& proof, const Segment& queries, size_t head, size_t worker) const;
+  Attention AttentionOf(const Segment& queries, size_t head, float* scratch) const;
+  void EncodeContext();
   void ProjectUpAndActivate();
+  void ProjectOntoResidual(Part part, const Residual& residual);
   void ApplyPendingNorm(size_t row) const;
+  std::vector<size_t> TokensLeftOutAsKeys() const;
   void Allocate();
 
   size_t rows() const { return queries_->rows(); }
@@ -50,6 +56,7 @@ class Pass {
   const Kernels& kernels_;
   Team& team_;
   const Embeddings& embeddings_;
+  const Positions& positions_;
   const std::vector<SequencePlan>& plans_;
   const size_t padded_hidden_;
   ChannelStatistics* statistics_;

@@ -38,7 +38,7 @@ size_t PooledPosition(const StepDescription& step, size_t sequence, size_t lengt
 Planner::Planner(const Call& call)
     : call_(call),
       masks_(call),
-      may_drop_keys_(CanBoundKeys(call.description)),
+      masked_gap_(MaskedGap(call.description)),
       all_rows_are_read_(!call.description.rows_are_known && !call.description.skip_padding) {
   for (const Formula& factor : call.description.row_factors) call.inputs.Check(factor);
   for (const Formula& mask : call.description.row_masks) {
@@ -50,11 +50,11 @@ Planner::Planner(const Call& call)
   }
 }
 
-Flags Planner::ReadRows(size_t sequence, const SequenceMasks& masks, Evaluator& evaluator) const {
+Flags Planner::ReadRows(const SequencePlan& plan, Evaluator& evaluator) const {
   const Description& description = call_.description;
-  const size_t length = call_.inputs.length;
+  const size_t length = call_.inputs.length, sequence = plan.sequence;
   if (all_rows_are_read_) return Flags(length, true);
-  Flags read = description.rows_are_known ? Flags(length) : UnmaskedKeys(masks, length);
+  Flags read = description.rows_are_known ? Flags(length) : UnmaskedKeys(plan.masks, plan.reaches, length);
   read[0] |= description.first_row_is_read;
   for (const Formula& mask : description.row_masks) {
     const std::span<const double> values = evaluator.Row(mask, sequence);
@@ -73,14 +73,15 @@ SequencePlan Planner::Plan(size_t sequence) const {
   if (length == 0) return plan;
   Evaluator evaluator(call_.inputs);
   plan.masks = masks_.Of(sequence, evaluator);
+  for (const MaskSet& set : plan.masks.sets) plan.reaches.push_back(FindReach(set, length));
   for (const Formula& factor : call_.description.row_factors) {
     const std::span<const double> values = evaluator.Row(factor, sequence);
     plan.row_factors.emplace_back(values.begin(), values.end());
   }
-  const Flags read = ReadRows(sequence, plan.masks, evaluator);
+  const Flags read = ReadRows(plan, evaluator);
   if (std::ranges::count(read, 0) == std::ssize(read)) return plan;
 
-  if (may_drop_keys_) plan.dropped = DropMaskedKeys(plan.masks, read);
+  plan.dropped = DropMaskedKeys(plan.masks, plan.reaches, masked_gap_, read);
   plan.read.reserve(length), plan.keys.reserve(length);
   auto dropped = plan.dropped.positions.begin();
   for (int32_t position = 0; position < std::ssize(read); ++position) {

@@ -8,6 +8,7 @@ namespace model_modifier {
 struct SequencePlan {
   size_t sequence;
   SequenceMasks masks;
+  std::vector<Reach> reaches;                   // by mask set
   std::vector<std::vector<float>> row_factors;  // as in Description::row_factors, by position
   // Ascending positions. Keys are attended to; others are only read.
   std::vector<int32_t> keys, others, read;
@@ -27,11 +28,12 @@ class Planner {
   size_t mask_floats() const { return masks_.floats_per_sequence(); }
 
  private:
-  Flags ReadRows(size_t sequence, const SequenceMasks& masks, Evaluator& evaluator) const;
+  Flags ReadRows(const SequencePlan& plan, Evaluator& evaluator) const;
 
   const Call& call_;
   Masks masks_;
-  bool may_drop_keys_, all_rows_are_read_;
+  float masked_gap_;
+  bool all_rows_are_read_;
 };
 
 // The position that a `first` or `last` pooling takes. Throws if the sequence has none such.

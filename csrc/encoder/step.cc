@@ -30,13 +30,13 @@ void L2Normalize(const StepDescription& step, const float* in, float* out) {
 }  // namespace
 
 size_t StoredStepBytes(const StepDescription& step) {
-  return step.kind == StepDescription::kNorm ? sizeof(float) * NormWeights::StoredFloats(step.in.width)
+  return step.kind == StepDescription::kNorm ? sizeof(float) * NormWeights::StoredFloats(step.norm)
                                              : DenseOf(step, nullptr).Bytes();
 }
 
 void StoreStep(const StepDescription& step, Tensors weights, std::byte* zeroed) {
   if (step.kind == StepDescription::kNorm) {
-    return NormWeights::Store(step.norm, step.in.width, weights, reinterpret_cast<float*>(zeroed));
+    return NormWeights::Store(step.norm, weights, reinterpret_cast<float*>(zeroed));
   }
   const StoredDense stored = DenseOf(step, zeroed);
   const Memory memory(sizeof(float) * (stored.depth + 1) * stored.columns);
@@ -50,7 +50,7 @@ StepWeights::StepWeights(const Kernels& kernels, const StepDescription& step, st
   Require(stored.size() == StoredStepBytes(step), "the compact weights of ", step.source.pointer,
           " are of other sizes than the model states");
   if (step.kind == StepDescription::kNorm) {
-    norm.emplace(reinterpret_cast<const float*>(stored.data()), step.in.width);
+    norm.emplace(step.norm, reinterpret_cast<const float*>(stored.data()));
   } else {
     memory.emplace(Dense::PackedBytes(kernels, DenseOf(step, stored.data())));
     dense.emplace(kernels, DenseOf(step, stored.data()), memory->data());
@@ -66,10 +66,10 @@ void ApplyStep(const Kernels& kernels, const StepDescription& step, const StepWe
     const float* from = in[row];
     float* to = out[row];
     if (step.kind == Step::kNorm) {
-      weights->norm->Apply(kernels, step.norm.epsilon, from, to);
+      weights->norm->Apply(kernels, step.norm, from, to);
     } else if (step.kind == Step::kActivation) {
       if (from != to) std::copy_n(from, Padded(width), to);
-      kernels.activations[step.activation].apply(to, Padded(width));
+      kernels.activations[step.activation].apply(to, nullptr, Padded(width));
     } else if (step.kind == Step::kScale) {
       std::transform(from, from + width, to, [factor = step.factor](float value) { return value * factor; });
     } else if (step.kind == Step::kL2Normalize) {

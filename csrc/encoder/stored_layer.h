@@ -1,9 +1,13 @@
 // A layer's parameters in one run of bytes that suits every CPU. Packing starts from it, and compact models keep it.
 //
-//   header    16 uint32: "BERT", version, precision, hidden, heads, head size, intermediate, zeros
-//   norms     float [norms, 2, padded hidden]: the scale and shift of each norm that the layer has
-//   key norms float [2, padded heads]: for each head, the L2 norms of the key kernel and of the key bias
+//   header    16 uint32: "BERT", version, precision, hidden, heads, head size, intermediate, how many fewer key heads
+//             there are, whether it is gated, the rows of each relative table, zeros
+//   norms     NormWeights for each norm that the layer has
+//   key norms float [2, padded heads]: for each key head, the L2 norms of its kernel and of its bias
+//   relative  float [heads, rows, head size], padded, for each relative table that the layer has
 //   dense     a StoredDense for each Part
+//
+// A layer scale is multiplied into the output norm or, without one, into the last product of its sublayer.
 #pragma once
 
 #include "encoder/parameters.h"
@@ -23,12 +27,14 @@ class StoredLayer {
   float* norm(size_t index) const;
   float* key_kernel_norms() const { return norm(layer_.norms.size()); }
   float* key_bias_norms() const { return key_kernel_norms() + Padded(layer_.sizes.heads); }
+  std::span<float> relative(RelativeTable table) const;
   StoredDense dense(Part part) const;
 
  private:
   StoredLayer(const LayerDescription& layer, std::byte* data) : layer_(layer), data_(data) {}
 
   void WriteDense(Part part, Tensors weights, ChannelHints calibration) const;
+  void ApplyLayerScale(const Residual& residual, Tensors weights, Rows product, size_t rows) const;
   void WriteKeyNorms(Rows kernel, const float* bias) const;
 
   const LayerDescription& layer_;

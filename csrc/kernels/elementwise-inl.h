@@ -1,4 +1,4 @@
-// The exponential, activations, layer norm and softmax.
+// The exponential, activations, norms, rotary positions and softmax.
 #pragma once
 
 #include "kernels/simd-inl.h"
@@ -70,12 +70,16 @@ HWY_INLINE Floats GeluTanh(Floats x) {
 }
 
 template <Floats (*kFunction)(Floats)>
-void Activate(float* values, size_t count) {
+void Activate(float* values, const float* factors, size_t count) {
   // Four vectors at once, to overlap their long chains of dependent instructions.
   for (size_t i = 0; i < count; i += 4 * kLanes) {
     Floats results[4];
     UNROLL
     for (size_t v = 0; v < 4; ++v) results[v] = kFunction(Load(values + i + v * kLanes));
+    if (factors) {
+      UNROLL
+      for (size_t v = 0; v < 4; ++v) results[v] = hn::Mul(results[v], Load(factors + i + v * kLanes));
+    }
     UNROLL
     for (size_t v = 0; v < 4; ++v) Store(results[v], values + i + v * kLanes);
   }
@@ -107,7 +111,8 @@ HWY_INLINE float Total(size_t count, const Term& term) {
 // The variance is taken about the mean, in a pass of its own, so a large mean costs no accuracy.
 void Normalize(const Norm& norm, const float* in, float* out) {
   const size_t size = norm.size, padded = Padded(size);
-  const Floats mean = Splat(Total(padded, [&](size_t i) { return Load(in + i); }) / static_cast<float>(size));
+  const float sum = norm.centred ? Total(padded, [&](size_t i) { return Load(in + i); }) : 0;
+  const Floats mean = Splat(sum / static_cast<float>(size));
   const float squares = Total(padded, [&](size_t i) {
     Floats centred = hn::Sub(Load(in + i), mean);
     if (HWY_UNLIKELY(i + kLanes > size)) centred = hn::IfThenElseZero(hn::FirstN(df, i < size ? size - i : 0), centred);
@@ -117,6 +122,19 @@ void Normalize(const Norm& norm, const float* in, float* out) {
   const float *scale = norm.scale, *shift = norm.shift;
   for (size_t i = 0; i < padded; i += kLanes) {
     Store(hn::MulAdd(hn::Mul(hn::Sub(Load(in + i), mean), inverse), Load(scale + i), Load(shift + i)), out + i);
+  }
+}
+
+void Turn(const Rotary& rotary, size_t heads, size_t head_size, float* row) {
+  const bool interleaved = rotary.interleaved;
+  const size_t half = rotary.size / 2, end = interleaved ? rotary.size : half;
+  for (size_t c = 0; c < end; c += kLanes) {
+    const Floats cos = LoadUpTo(rotary.cos + c, end - c), sin = LoadUpTo(rotary.sin + c, end - c);
+    for (float* at = row + c; at < row + heads * head_size; at += head_size) {
+      const Floats x = LoadUpTo(at, end - c), y = interleaved ? hn::Reverse2(df, x) : LoadUpTo(at + half, end - c);
+      StoreUpTo(hn::MulAdd(y, sin, hn::Mul(x, cos)), at, end - c);
+      if (!interleaved) StoreUpTo(hn::NegMulAdd(x, sin, hn::Mul(y, cos)), at + half, end - c);
+    }
   }
 }
 

@@ -89,6 +89,14 @@ struct ProductKernels {
 
 enum class MaskKind { kAdd, kMultiply, kSelect, kGate };
 
+// The keys whose position is at most `before` below a query's, and at most `after` above it.
+struct Window {
+  static constexpr int32_t kOpen = 1 << 20;  // more than any length
+  int32_t before = kOpen, after = kOpen;
+
+  constexpr bool is_open() const { return before == kOpen && after == kOpen; }
+};
+
 // One sequence's part of a mask. A stride is 0 along an axis that is broadcast.
 struct Mask {
   MaskKind kind;
@@ -97,9 +105,20 @@ struct Mask {
   size_t head_stride;
   ptrdiff_t query_stride;  // negative for a mask that depends on key - query alone
   size_t key_stride;
+  Window window = {};
+  float outside = 0;  // stands in for `data` outside the window
 };
 
-// One head's attention for some queries of one sequence. Positions index the masks.
+// A term of the scores: scale · vector · table[indices[key position - query position]]. It is absent without indices.
+struct RelativeTerm {
+  Rows table;
+  const int32_t* indices;
+  float scale;
+};
+// The query meets a table of keys, and the key a table of queries.
+enum RelativeTable { kRelativeKeys, kRelativeQueries, kRelativeTableCount };
+
+// One head's attention for some queries of one sequence. Positions ascend, and index the masks.
 struct Attention {
   Rows queries, keys, values, out;
   size_t query_count, key_count, head_size, head;
@@ -107,29 +126,42 @@ struct Attention {
   float scale;
   const Mask* masks;
   size_t mask_count;
+  Window reach = {};  // keys outside it may be left out
+  RelativeTerm relative[kRelativeTableCount] = {};
   // Unless null, these receive each query's highest score after the masks, and its L2 norm after scaling.
   float *best_scores, *query_norms;
   float* scratch;  // AttentionScratch() floats
 };
 inline constexpr size_t kQueryBlock = 32;  // a multiple of what any path takes at once
-constexpr size_t AttentionScratch(size_t key_count, size_t head_size) {
-  return (2 * key_count + kQueryBlock) * RoundUp(head_size, kQueryBlock) + (key_count + head_size) * kQueryBlock;
+constexpr size_t AttentionScratch(size_t key_count, size_t head_size, size_t relative_rows = 0) {
+  return (2 * key_count + 2 * relative_rows + kQueryBlock) * RoundUp(head_size, kQueryBlock) +
+         (key_count + 2 * head_size) * kQueryBlock + (key_count + 2 * kQueryBlock) * relative_rows;
 }
+
+// Rotary positions for one token. Each of a head's first `size` channels becomes itself · cos + its partner · sin.
+struct Rotary {
+  const float *cos, *sin;  // for each channel
+  size_t size;
+  bool interleaved;  // whether partners are neighbours, or half the size apart
+};
 
 struct Norm {
   const float *scale, *shift;  // padded with zeros
   size_t size;
   float epsilon;
+  bool centred;  // false for an RMS norm
 };
 
 struct Activation {
   const char* name;
-  void (*apply)(float* values, size_t padded_count);
+  // Multiplies the results by `factors`, unless that is null.
+  void (*apply)(float* values, const float* factors, size_t padded_count);
 };
 
 struct Kernels {
   ProductKernels products[kPrecisionCount];
   void (*attend)(const Attention& attention);
+  void (*turn)(const Rotary& rotary, size_t heads, size_t head_size, float* row);
   // Both take padded rows, and may work in place. The softmax leaves anything in the padding.
   void (*normalize)(const Norm& norm, const float* in, float* out);
   void (*softmax)(const float* in, size_t size, bool logarithm, float* out);

@@ -35,6 +35,7 @@ constexpr ProductKernels kInt8 = ProductsOf<Int8>(MM_INT8_DOT ? "dot products" :
 extern const Kernels MM_PATH;
 const Kernels MM_PATH = {.products = {kFloat32, kBfloat16, kInt8},
                          .attend = Attend,
+                         .turn = Turn,
                          .normalize = Normalize,
                          .softmax = Softmax,
                          .activations = kActivations,

@@ -77,7 +77,7 @@ Array RunAttention(const Kernels& kernels, const Array& queries, const Array& ke
 Array RunNorm(const Kernels& kernels, Array x, Array scale, Array shift, float epsilon) {
   const size_t size = x.size();
   for (Array* array : {&x, &scale, &shift}) array->resize(Padded(size));
-  kernels.normalize({scale.data(), shift.data(), size, epsilon}, x.data(), x.data());
+  kernels.normalize({scale.data(), shift.data(), size, epsilon, /*centred=*/true}, x.data(), x.data());
   x.resize(size);
   return x;
 }
@@ -85,7 +85,7 @@ Array RunNorm(const Kernels& kernels, Array x, Array scale, Array shift, float e
 Array RunActivation(const Kernels& kernels, size_t activation, Array x) {
   const size_t size = x.size();
   x.resize(Padded(size));
-  kernels.activations[activation].apply(x.data(), x.size());
+  kernels.activations[activation].apply(x.data(), nullptr, x.size());
   x.resize(size);
   return x;
 }

@@ -101,6 +101,14 @@ HWY_INLINE Floats Splat(float value) { return hn::Set(df, value); }
 HWY_INLINE Floats Load(const float* from) { return hn::LoadU(df, from); }
 HWY_INLINE void Store(Floats v, float* to) { hn::StoreU(v, df, to); }
 
+// The same for the first `count` lanes, or all if there are no more. The others load as 0.
+HWY_INLINE Floats LoadUpTo(const float* from, size_t count) {
+  return HWY_LIKELY(count >= kLanes) ? Load(from) : hn::LoadN(df, from, count);
+}
+HWY_INLINE void StoreUpTo(Floats v, float* to, size_t count) {
+  HWY_LIKELY(count >= kLanes) ? Store(v, to) : hn::StoreN(v, df, to, count);
+}
+
 // Four bytes, whatever they hold, as the factor of every lane. Arm's instructions take that from the first lane alone,
 // and filling the others would cost a multiplier's turn.
 template <class D>

@@ -5,12 +5,15 @@ import json
 import math
 
 import numpy as np
+from numpy.testing import assert_allclose
 
-from model_modifier import _native
-from tests.op.encoders import ACTIVATIONS, layer_norm, softmax
+from model_modifier import _native, ops
+from tests.op.encoders import ACTIVATIONS, softmax
 
 IDS = {"input": 0, "axes": ["batch", "token"]}
 KEEP = {"input": 1, "axes": ["batch", "token"]}
+QUERY, KEY, DISTANCE = ({"position": name} for name in ("query", "key", "distance"))
+PRECISIONS = [{}, {"bfloat16": True}, {"quantization": True}]
 AXES = {"batch": 0, "head": 1, "query": 2, "key": 3, "token": 3}
 OPERATIONS = {
     "add": lambda *terms: sum(terms),
@@ -29,6 +32,20 @@ def op(name, *operands, **fields):
 
 def mean_pooling():
     return {"from": 0, "op": "pool", "kind": "sum", "weight": KEEP, "divisor": op("maximum", op("sum", KEEP), 1e-9)}
+
+
+def assert_matches(model, inputs, read=True):
+    for got, expected in zip(model(inputs), model.reference(inputs), strict=True):
+        assert got.shape == expected.shape
+        assert_allclose(
+            got, expected * np.asarray(read)[..., None] if got.ndim == 3 else expected, atol=3e-5, rtol=1e-5
+        )
+
+
+def rows_computed(model, inputs):
+    before = ops.row_count()
+    model(inputs)
+    return ops.row_count() - before
 
 
 class Described:
@@ -64,9 +81,9 @@ class Described:
     def dense_step(self, width, units):
         return {"op": "dense", "units": units, **self.dense([width], [units])}
 
-    def norm(self, size=None):
-        size = size or self.hidden
-        return {"epsilon": 1e-3, "scale": self.view(size, mean=1), "shift": self.view(size)}
+    def norm(self, *shape):
+        shape = shape or [self.hidden]
+        return {"epsilon": 1e-3, "scale": self.view(*shape, mean=1), "shift": self.view(*shape)}
 
     def lookup(self, rows, index, size=None):
         return {"table": self.view(rows, size or self.hidden, deviation=1), "rows": rows, "index": index}
@@ -117,13 +134,13 @@ class Reference:
     def formula(self, formula, heads=1):
         """As [batch, heads, queries, keys]."""
         shape = (self.batch, heads, self.length, self.length)
-        _, head, query, key = np.indices(shape)
+        _, head, query, key = indices = np.indices(shape, sparse=True)
         if not isinstance(formula, dict):
             value = float(formula)
         elif "input" in formula:
             tensor = np.array(self.inputs[formula["input"]], ndmin=len(formula["axes"]))
             places = zip(formula["axes"], tensor.shape, strict=True)
-            value = tensor[tuple(np.indices(shape)[AXES[axis]] if size != 1 else 0 for axis, size in places)]
+            value = tensor[tuple(indices[AXES[axis]] if size != 1 else 0 for axis, size in places)]
         elif "position" in formula:
             value = {"query": query, "distance": key - query}.get(formula["position"], key)
         elif "size" in formula:
@@ -148,9 +165,12 @@ class Reference:
     def norm(self, x, norm):
         if norm is None:
             return x
-        size = x.shape[-1]
-        return layer_norm(
-            x, self.view(norm.get("scale"), size, absent=1), self.view(norm.get("shift"), size), norm["epsilon"]
+        shape = x.shape[2:] or x.shape[1:]
+        if norm.get("kind") != "rms":
+            x = x - x.mean(-1, keepdims=True)
+        scale = self.view(norm.get("scale"), *shape, absent=1) + norm.get("scale_offset", 0)
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + norm["epsilon"]) * scale + self.view(
+            norm.get("shift"), *shape
         )
 
     def step(self, x, step):
@@ -188,12 +208,53 @@ class Reference:
             x = x + one_hot @ self.view(lookup["table"], lookup["rows"], embeddings["size"]) * lookup.get("factor", 1)
         return functools.reduce(self.step, embeddings.get("steps", []), x)
 
+    def turn(self, x, rotary):
+        if rotary is None:
+            return x
+        size, pairs = rotary["size"], rotary["size"] // 2
+        if "frequencies" in rotary:
+            angles = np.float64(np.float32(np.outer(np.arange(self.length), self.view(rotary["frequencies"], pairs))))
+            turns = np.exp(1j * angles)
+        else:
+            cos, sin = (self.view(rotary[name], self.length, pairs) for name in ("cos", "sin"))
+            turns = cos + 1j * sin
+        real, imaginary = (
+            (np.s_[..., :pairs], np.s_[..., pairs:size])
+            if rotary["layout"] == "halves"
+            else (np.s_[..., :size:2], np.s_[..., 1:size:2])
+        )
+        turned = (x[real] + 1j * x[imaginary]) * turns[:, None] * rotary.get("factor", 1)
+        x[real], x[imaginary] = turned.real, turned.imag
+        return x
+
+    def relative_scores(self, q, k, relative):
+        scores = 0
+        for name, vectors, equation in (("keys", q, "bqnd,qknd->bnqk"), ("queries", k, "bknd,qknd->bnqk")):
+            if term := relative.get(name):
+                rows = self.view(term["table"], relative["rows"], *q.shape[2:])[
+                    np.int64(self.formula(term["index"])[0, 0])
+                ]
+                scores = scores + term["scale"] * np.einsum(equation, vectors, rows)
+        return scores
+
     def attend(self, x, attention):
         hidden, heads = x.shape[-1:], [attention["heads"], attention["head_size"]]
-        q, k, v = (self.dense(x, attention[name], hidden, heads) for name in ("query", "key", "value"))
+        shared = [attention.get("key_value_heads", heads[0]), heads[1]]
+        q, k, v = (
+            self.dense(x, attention[name], hidden, shape)
+            for name, shape in (("query", heads), ("key", shared), ("value", shared))
+        )
+        q = self.turn(self.norm(q, attention.get("query_norm")), attention.get("rotary"))
+        k = self.turn(self.norm(k, attention.get("key_norm")), attention.get("rotary"))
+        k, v = (np.repeat(part, heads[0] // shared[0], 2) for part in (k, v))
         scores, gate = np.einsum("bqnd,bknd->bnqk", q, k) * attention["scale"], 1
+        scores += self.relative_scores(q, k, attention.get("relative", {}))
         for mask in (self.description["masks"][index] for index in attention.get("masks", [])):
             values, value = self.formula(mask["formula"], heads[0]), float(mask["value"])
+            if window := mask.get("window"):
+                distance = self.formula(DISTANCE)
+                inside = (-distance <= window.get("before", np.inf)) & (distance <= window.get("after", np.inf))
+                values = np.where(inside, values, float(window["outside"]))
             if mask["kind"] == "gate":
                 gate = gate * value * values
             elif mask["kind"] == "select":
@@ -201,19 +262,21 @@ class Reference:
             else:
                 scores = scores + value * values if mask["kind"] == "add" else scores * value * values
         context = np.einsum("bnqk,bknd->bqnd", softmax(scores) * gate, v)
-        return self.dense(context, attention["output"], heads, hidden) * self.per_token(attention.get("row_factor", 1))
+        return self.dense(context, attention["output"], heads, hidden)
 
     def feed(self, x, feed):
         hidden, size = x.shape[-1:], [feed["size"]]
-        return self.dense(
-            ACTIVATIONS[feed["activation"]](self.dense(x, feed["up"], hidden, size)), feed["down"], size, hidden
-        )
+        up, activate = self.dense(x, feed["up"], hidden, size), ACTIVATIONS[feed["activation"]]
+        wide = activate(self.dense(x, feed["gate"], hidden, size)) * up if "gate" in feed else activate(up)
+        return self.dense(wide, feed["down"], size, hidden)
 
     def outputs(self):
         x = self.embed()
         for layer in self.description["layers"]:
             for compute, part in ((self.attend, layer["attention"]), (self.feed, layer["feed_forward"])):
-                x = self.norm(x + compute(self.norm(x, part.get("norm_before")), part), part.get("norm_after"))
+                added = self.norm(compute(self.norm(x, part.get("norm_before")), part), part.get("output_norm"))
+                added *= self.view(part.get("layer_scale"), x.shape[-1], absent=1)
+                x = self.norm(x + added * self.per_token(part.get("row_factor", 1)), part.get("norm_after"))
         values = [x]
         for step in self.description.get("head", []):
             values.append(self.step(values[step["from"]], step))

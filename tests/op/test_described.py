@@ -13,27 +13,23 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from model_modifier import _native, ops
-from tests.op.described import IDS, KEEP, Described, mean_pooling, op
+from tests.op.described import (
+    DISTANCE,
+    IDS,
+    KEEP,
+    KEY,
+    PRECISIONS,
+    QUERY,
+    Described,
+    assert_matches,
+    mean_pooling,
+    op,
+    rows_computed,
+)
 from tests.op.encoders import ACTIVATIONS
 
-PRECISIONS = [{}, {"bfloat16": True}, {"quantization": True}]
-QUERY, KEY, DISTANCE = ({"position": name} for name in ("query", "key", "distance"))
 CAUSAL = {"kind": "select", "value": "-inf", "formula": op("less_equal", KEY, QUERY)}
 WINDOW = {"kind": "select", "value": -1e9, "formula": op("less", op("abs", DISTANCE), 3)}
-
-
-def assert_matches(model, inputs, read=True):
-    for got, expected in zip(model(inputs), model.reference(inputs), strict=True):
-        assert got.shape == expected.shape
-        assert_allclose(
-            got, expected * np.asarray(read)[..., None] if got.ndim == 3 else expected, atol=3e-5, rtol=1e-5
-        )
-
-
-def rows_computed(model, inputs):
-    before = ops.row_count()
-    model(inputs)
-    return ops.row_count() - before
 
 
 def add_relative_bias(model):

@@ -60,7 +60,14 @@ def paths_in(value, path=()):
     ("path", "value", "message"),
     [
         (["format_version"], 3, "upgrade model-modifier"),
-        (["layers", 1, "attention", "rotary"], True, r"layers\[1\].attention.rotary is an unknown key"),
+        (["layers", 1, "attention", "experts"], 2, r"layers\[1\].attention.experts is an unknown key"),
+        (["layers", 1, "attention", "key_value_heads"], 2, "key_value_heads that divide"),
+        (["layers", 1, "attention", "rotary"], {"layout": "halves", "size": 3}, "rotary.size must be even"),
+        (["layers", 1, "attention", "rotary"], {"layout": "halves", "size": 6}, "rotary.size is 6"),
+        (["layers", 1, "attention", "rotary"], {"layout": "halves", "size": 4}, "either frequencies, or cos"),
+        (["layers", 1, "attention", "relative"], {"rows": 4, "keys": {"index": KEEP}}, "formula of the distance"),
+        (["layers", 1, "attention", "key_norm"], {"epsilon": 0, "scale_offset": 1}, "scale_offset but no scale"),
+        (["masks", 0, "window"], {"before": -1, "outside": 1}, "window.before is -1"),
         (["layers", 0, "attention", "heads"], "3", r"layers\[0\].attention.heads must be an integer"),
         (["layers", 0, "attention", "key"], None, r"layers\[0\].attention.key is missing"),
         (
