@@ -44,13 +44,13 @@ def _last(hidden: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     return tf.gather(hidden, tf.reduce_max(mask * tf.range(tf.shape(mask)[1]), axis=1), batch_dims=1)
 
 
-# Each takes the last layer and an int32 mask. The names are those of sentence-transformers.
+# Each takes the last layer and int32 weights, which are 0 for padding. The names are those of sentence-transformers.
 POOLERS: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
     "cls": lambda hidden, mask: tf.gather(hidden, tf.argmax(mask, 1, tf.int32), batch_dims=1),
     "max": lambda hidden, mask: tf.reduce_max(tf.where(mask[:, :, None] > 0, hidden, -np.inf), axis=1),
     "mean": _sum,
     "mean_sqrt_len_tokens": lambda hidden, mask: _sum(hidden, mask, tf.sqrt),
-    "weightedmean": lambda hidden, mask: _sum(hidden, mask * tf.cumsum(mask, axis=1)),
+    "weightedmean": _sum,
     "lasttoken": _last,
 }
 
@@ -68,12 +68,16 @@ class Embedding:
     def __call__(self, hidden: tf.Tensor, mask: tf.Tensor | None, pads_left: bool, prompt_tokens: int) -> tf.Tensor:
         """`prompt_tokens` counts the special tokens before the prompt too."""
         mask = tf.ones(tf.shape(hidden)[:2], tf.int32) if mask is None else tf.cast(mask, tf.int32)
+        positions = tf.cumsum(mask, axis=1)
         if skipped := 0 if self.pools_prompt else prompt_tokens:
-            mask *= tf.cast(tf.cumsum(mask, axis=1) > skipped, tf.int32)
-        starts_at_zero = not pads_left and not skipped
-        parts = [
-            hidden[:, 0] if mode == "cls" and starts_at_zero else POOLERS[mode](hidden, mask) for mode in self.modes
-        ]
+            mask *= tf.cast(positions > skipped, tf.int32)
+
+        def pool(mode: str) -> tf.Tensor:
+            if mode == "cls" and not pads_left and not skipped:
+                return hidden[:, 0]
+            return POOLERS[mode](hidden, mask * positions if mode == "weightedmean" else mask)
+
+        parts = list(map(pool, self.modes))
         x = parts[0] if len(parts) == 1 else tf.concat(parts, -1)
         for step in self.steps:
             x = step(x)

@@ -36,13 +36,13 @@ def export(
             for setting in _SETTINGS:
                 if (plan.source.folder / setting).is_file():
                     shutil.copyfile(plan.source.folder / setting, new / setting)
-            _write_model(plan, write_tokenizer(plan.source, plan.variant.prompt, new), new)
+            _write_model(plan, write_tokenizer(plan.source, plan.prompt, new), new)
     return folder / FROZEN_GRAPH if plan.variant.frozen else folder
 
 
 def _write_model(plan: Plan, text: TextInput, folder: Path) -> None:
     """Takes the first route that works."""
-    only = "onnx" if plan.source.is_onnx_file else plan.variant.route
+    only = "onnx" if plan.source.is_onnx_file else "pytorch" if plan.variant.trust_remote_code else plan.variant.route
     causes = []
     for name in [only] if only else _ROUTES:
         try:

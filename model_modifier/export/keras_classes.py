@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import tensorflow as tf
+
 from model_modifier.errors import RefusalError, first_line
 from model_modifier.export.check import Arrays, check, samples
 from model_modifier.export.folder import new_export
@@ -26,7 +28,7 @@ def export_through_keras(plan: Plan, text: TextInput, folder: Path) -> None:
     model = _load_model(plan.source, plan.head)
     try:
         _write(model, plan, text, folder)
-    except (AttributeError, ImportError, TypeError, ValueError) as error:
+    except (tf.errors.OpError, AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise RefusalError(f"{type(model).__name__} cannot be traced: {first_line(error)}") from error
 
 

@@ -46,10 +46,14 @@ def trace(plan: Plan, folder: Path) -> tuple[list[Arrays], list[Arrays]]:
     names = [f"sample_{index}.npz" for index in range(len(batches))]
     for name, batch in zip(names, batches, strict=True):
         np.savez(folder / name, allow_pickle=False, **batch)
-    request = {"where": plan.source.where, "head": HEADS[plan.head], "samples": names}
+    where = plan.source.where | {"trust_remote_code": plan.variant.trust_remote_code}
+    request = {"where": where, "head": HEADS[plan.head], "samples": names}
     run_with_pytorch(Path(__file__).with_name("trace_in_pytorch.py"), json.dumps(request), folder)
     report_missing(json.loads((folder / "missing.json").read_text()))
-    return batches, [dict(np.load(folder / f"answers_{name}")) for name in names]
+    answered = [index for index, name in enumerate(names) if (folder / f"answers_{name}").is_file()]
+    return [batches[index] for index in answered], [
+        dict(np.load(folder / f"answers_{names[index]}")) for index in answered
+    ]
 
 
 def _write(

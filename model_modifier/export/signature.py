@@ -11,6 +11,8 @@ from model_modifier.export.check import Arrays, check
 from model_modifier.export.folder import FROZEN_GRAPH
 from model_modifier.export.plan import Plan
 from model_modifier.export.text_input import TextInput
+from model_modifier.model.edges import ancestors
+from model_modifier.model.pruning import keep_positions
 
 
 def checked_signature(
@@ -50,4 +52,10 @@ def _freeze(function: Any) -> tf.compat.v1.GraphDef:
     names = {tensor.op.name: name for name, tensor in outputs.items()}
     for node in graph.node:
         node.name = names.get(node.name, node.name)
+    # A result that nothing reads would pass for an output. Unused weights hang on the control edges of their reads.
+    reads = {f"^{node.name}" for node in graph.node if node.op == "Identity"}
+    for node in graph.node:
+        node.input[:] = [tensor for tensor in node.input if tensor not in reads]
+    needed = ancestors({node.name: node for node in graph.node}, [*(x.op.name for x in frozen.inputs), *names.values()])
+    keep_positions(graph.node, [position for position, node in enumerate(graph.node) if node.name in needed])
     return graph

@@ -45,7 +45,7 @@ class Source:
 
     @property
     def where(self) -> dict[str, Any]:
-        """The arguments of `from_pretrained`. A repository's own code is never run."""
+        """The arguments of `from_pretrained`. By these, a repository's own code is not run."""
         return {"pretrained_model_name_or_path": self.name, "revision": self.revision, "trust_remote_code": False}
 
     @cached_property

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from model_modifier.errors import RefusalError
-from model_modifier.export.sentence_transformers_modules import MODEL_FILE, TRANSFORMER_FILE
+from model_modifier.export.sentence_transformers_modules import TRANSFORMER_FILE
 from model_modifier.export.source import Source
 from model_modifier.model.text_files import read_json
 from model_modifier.model.tokenizer import (
@@ -36,9 +36,8 @@ class TextInput:
     prompt_tokens: int = 0
 
 
-def write_tokenizer(source: Source, prompt_name: str | None, folder: Path) -> TextInput:
+def write_tokenizer(source: Source, prompt: str, folder: Path) -> TextInput:
     """Writes a tokenizer.json that is right by itself, and the files from which `transformers` makes the same."""
-    prompt = _prompt(source, prompt_name)
     if not _files(source, _VOCABULARIES):
         return TextInput()
     file = source.folder / PIPELINE_FILE
@@ -48,7 +47,7 @@ def write_tokenizer(source: Source, prompt_name: str | None, folder: Path) -> Te
     except RefusalError as error:
         if prompt or settings.get("do_lower_case"):
             raise
-        print(f"note: the export gets the tokenizer's files as they are, since we {error}", file=sys.stderr)
+        print(f"note: the export gets the tokenizer's files as they are; {error}", file=sys.stderr)
         for file in _files(source, (*_VOCABULARIES, *_SETTINGS)):
             shutil.copyfile(file, folder / file.name)
         return TextInput()
@@ -76,19 +75,6 @@ def _length_limit(source: Source, stated: float) -> int:
     if stated < UNKNOWN_LENGTH:
         return int(min(stated, positions or stated))
     return positions - 2 * (positions % 128 == 2) or BERT_MAX_LENGTH  # RoBERTa and its kin reserve two positions.
-
-
-def _prompt(source: Source, name: str | None) -> str:
-    settings = source.settings(MODEL_FILE)
-    prompts, name = settings.get("prompts") or {}, name or settings.get("default_prompt_name")
-    if name and name not in prompts:
-        raise RefusalError(f"{source.name} has no prompt named {name!r}; it has {', '.join(prompts) or 'none'}")
-    if not name and any(prompts.values()):
-        listed = ", ".join(f"{name} = {prompt!r}" for name, prompt in prompts.items() if prompt)
-        print(
-            f"note: put one of the model's prompts before each text, or export with --prompt: {listed}", file=sys.stderr
-        )
-    return prompts[name] if name else ""
 
 
 def _normalize_first(pipeline: tokenizers.Tokenizer, first: normalizers.Normalizer) -> None:

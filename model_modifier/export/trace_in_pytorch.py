@@ -4,6 +4,7 @@ This is a program of its own, which imports nothing of model_modifier: it runs w
 package's. Its arguments are a JSON request and a folder to fill.
 """
 
+import contextlib
 import inspect
 import json
 import logging
@@ -72,11 +73,12 @@ def trace(request: dict[str, Any], folder: Path) -> None:
         answers = traced.answers(cases[0])
         traced.output_names = [name for name in OUTPUTS if answers.get(name) is not None]
         if not request["head"] and any("pooler" in name for name in missing):
-            traced.output_names.remove("pooler_output")
+            traced.output_names = [name for name in traced.output_names if name != "pooler_output"]
             missing = [name for name in missing if "pooler" not in name]
         for name, case in zip(request["samples"], cases, strict=True):
-            outputs = {key: value.numpy() for key, value in zip(traced.output_names, traced(*case), strict=True)}
-            np.savez(folder / f"answers_{name}", **outputs)
+            with contextlib.suppress(RuntimeError, ValueError):  # Some models have a least or a greatest length.
+                outputs = {key: value.numpy() for key, value in zip(traced.output_names, traced(*case), strict=True)}
+                np.savez(folder / f"answers_{name}", **outputs)
         varying = [axis for axis in range(cases[0][0].ndim) if len({case[0].shape[axis] for case in cases}) > 1]
         program = torch.onnx.export(
             traced,

@@ -9,12 +9,13 @@ HEADS = {
     "classification": "ForSequenceClassification",
     "question-answering": "ForQuestionAnswering",
     "token-classification": "ForTokenClassification",
+    "image-classification": "ForImageClassification",
     "masked-lm": "ForMaskedLM",
     "none": "",
 }
 POOLINGS = ("mean", "cls", "last", "none")
 ROUTES = ("keras", "pytorch", "onnx")
-_TASK_HEADS = ("classification", "question-answering", "token-classification")
+_TASK_HEADS = ("classification", "question-answering", "token-classification", "image-classification")
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,15 @@ class Variant:
     """The name of the sentence-transformers prompt that the tokenizer puts before each text."""
     route: str | None = None
     """By default, the first of `ROUTES` that works."""
+    trust_remote_code: bool = False
+    """Traces the PyTorch class that the repository itself holds, which runs its code."""
 
     def __post_init__(self) -> None:
         for value, choices in ((self.head, HEADS), (self.pooling, POOLINGS), (self.route, ROUTES)):
             if value is not None and value not in choices:
                 raise RefusalError(f"{value!r} is not one of {', '.join(choices)}")
+        if self.trust_remote_code and self.route not in (None, "pytorch"):
+            raise RefusalError(f"a repository's own code is for PyTorch: leave out the route {self.route!r}")
         if self.pooling not in (None, "none") and self.head not in (None, "none"):
             raise RefusalError(f"pooling takes the place of a task head: leave out the head {self.head!r}")
 

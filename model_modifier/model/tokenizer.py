@@ -126,7 +126,9 @@ def plain_config(config: dict[str, Any], pipeline: str) -> dict[str, Any]:
 def _readable_config(config: dict[str, Any], folder: Path, transformers: Any) -> dict[str, Any]:
     """Names a class that this `transformers` has. A repository's own code is never run."""
     config = {name: value for name, value in config.items() if name != "auto_map"}
+    # Version 5 leaves out the settings that its tokenizer.json holds, and most classes of version 4 would reset those.
     is_newer = config.pop("backend", None) == "tokenizers" and transformers.__version__.startswith("4.")
+    is_newer = is_newer and "tokenize_chinese_chars" not in config  # BERT's keeps them all.
     if isinstance(config.get("extra_special_tokens"), list):  # Version 4 has another name for this list.
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     model = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}

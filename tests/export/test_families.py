@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from model_modifier import hub
 from model_modifier.export.pytorch import has_pytorch
 from model_modifier.model import entry_points, read_model
 from tests.export.families import FAMILIES, export_family
+from tests.fixtures.archives import unpack
 
 
 def run(export, inputs):
@@ -45,3 +47,9 @@ def test_each_pooling_reads_its_tokens(pooling, tmp_path):
     (actual,) = run(export, inputs).values()
     padded_on_the_right = slice(3 if pooling == "cls" else None)
     np.testing.assert_allclose(actual[padded_on_the_right], expected[padded_on_the_right], atol=2e-5)
+
+
+def test_a_frozen_graph_has_only_the_exports_outputs(tmp_path):
+    frozen = hub.export(unpack("onnx_qwen3", tmp_path), tmp_path / "frozen", hub.Variant(frozen=True, route="onnx"))
+    (entry,) = entry_points(read_model(frozen).graphs[0])
+    assert (set(entry.inputs), set(entry.outputs)) == ({"input_ids", "attention_mask"}, {"last_hidden_state"})
