@@ -22,6 +22,7 @@ COLOURS = {
     "openvino": "#0072b2",
     "ctranslate2": "#009e73",
     "fused": "#e69f00",
+    "compact": "#882255",
     "standalone": "#d55e00",
 }
 

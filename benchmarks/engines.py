@@ -27,8 +27,9 @@ class Contestant:
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "bfloat16", "int8")
 FUSED = Engine("fused", "fused", PRECISIONS)
+COMPACT = Engine("compact", "fused", PRECISIONS)
 STANDALONE = Engine("standalone", "standalone", PRECISIONS)
-OURS = (FUSED.name, STANDALONE.name)
+OURS = (FUSED.name, COMPACT.name, STANDALONE.name)
 STOCK = Engine("tensorflow", "stock", ("fp32",), {"TF_ENABLE_ONEDNN_OPTS": "0"})
 ENGINES = {
     engine.name: engine
@@ -40,6 +41,7 @@ ENGINES = {
         Engine("openvino", "ov", PRECISIONS, is_peer=True),
         Engine("ctranslate2", "ct2", ("fp32", "int8"), is_peer=True),
         FUSED,
+        COMPACT,
         STANDALONE,
     )
 }

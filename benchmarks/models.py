@@ -14,7 +14,7 @@ import numpy as np
 
 import model_modifier
 from benchmarks import environment
-from benchmarks.engines import FUSED, STANDALONE, Contestant
+from benchmarks.engines import COMPACT, FUSED, OURS, STANDALONE, Contestant, Engine
 from benchmarks.environment import Peers
 from benchmarks.protocol import Batch, Conversion, Head, Precision
 from benchmarks.stretch import stretched
@@ -64,10 +64,8 @@ class ModelFiles:
         self.signature = entry_points(self._graph)[0]
 
     def for_contestant(self, contestant: Contestant, samples: list[Batch]) -> Path:
-        if contestant.engine == FUSED:
-            return self._fused(contestant.precision)
-        if contestant.engine == STANDALONE:
-            return self.standalone(contestant.precision)
+        if contestant.engine.name in OURS:
+            return self._fused(contestant.engine, contestant.precision)
         if contestant.engine.is_peer:
             # The peers make bfloat16 from their fp32 files when they load them.
             precision: Precision = "int8" if contestant.precision == "int8" else "fp32"
@@ -75,12 +73,11 @@ class ModelFiles:
         return self.stock
 
     def standalone(self, precision: Precision) -> Path:
-        return self._fused(precision, standalone=True)
+        return self._fused(STANDALONE, precision)
 
-    def _fused(self, precision: Precision, standalone: bool = False) -> Path:
-        is_frozen = self.stock.is_file()
-        kind = "standalone" if standalone else "fused"
-        name = f"{kind}-{precision}{'-frozen' * is_frozen}{'-skip-padding' * self.skip_padding}"
+    def _fused(self, engine: Engine, precision: Precision) -> Path:
+        is_frozen, standalone = self.stock.is_file(), engine == STANDALONE
+        name = f"{engine.name}-{precision}{'-frozen' * is_frozen}{'-skip-padding' * self.skip_padding}"
         model = "model.pb" if is_frozen and not standalone else "model"
 
         def fuse(folder: Path) -> None:
@@ -91,11 +88,12 @@ class ModelFiles:
                 quantization=precision == "int8",
                 bfloat16=precision == "bfloat16",
                 skip_padding=self.skip_padding,
+                compact=engine == COMPACT,
                 standalone=standalone,
             )
 
         package = Path(model_modifier.__file__).parent
-        patterns = ["*.py", "*.textproto", *["libbert_op.so"] * standalone]  # The op's code packs the weights.
+        patterns = ["*.py", "*.textproto", *["libbert_op.so"] * (engine != FUSED)]  # The op's code packs the weights.
         return self.cached(name, [file for pattern in patterns for file in package.rglob(pattern)], fuse) / model
 
     def converted(
