@@ -93,13 +93,16 @@ test-no-avx: test-native
 
 # TensorFlow itself is not instrumented, so the op's tests run with the runtime preloaded and without the leak check.
 # Those that measure resident memory are left out, since AddressSanitizer holds on to what is freed.
+SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:detect_container_overflow=0:allocator_may_return_null=1
 test-sanitizers: $(VENV)/dev
 	$(call native,thread,-DMM_SANITIZE=thread)
 	build/thread/native_tests
 	$(call native,address,'-DMM_SANITIZE=address;undefined' -DMM_OP=ON -Dpybind11_DIR="$$($(BIN)/pybind11-config --cmakedir)")
 	build/address/native_tests
 	$(BIN)/cmake --build build/address --target bert_op _encoder
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:detect_container_overflow=0:allocator_may_return_null=1 \
-		MODEL_MODIFIER_OP_LIBRARY=$(CURDIR)/build/address/libbert_op.so \
+	$(SANITIZED) MODEL_MODIFIER_OP_LIBRARY=$(CURDIR)/build/address/libbert_op.so \
 		$(BIN)/pytest tests/op --capture=sys -k 'not leaves_no_weights and not working_memory'
+	rm -rf build/address/runtime && cp -r runtime build/address/
+	cp build/address/_encoder*.so build/address/runtime/model_modifier_runtime/
+	$(SANITIZED) $(BIN)/pytest tests/runtime/test_folder.py --capture=sys -o 'pythonpath=. build/address/runtime'

@@ -25,11 +25,13 @@ def import_tensorflow() -> ModuleType:
 
 
 def _is_own_command() -> bool:
-    """`model-modifier`, `python -m model_modifier.…`, or one of the scripts beside this package."""
+    """`model-modifier`, `python -m model_modifier.…`, the server, or one of the scripts beside this package."""
     program = Path(sys.argv[0] if sys.argv else "")
     if program.name == "-m":  # Python is still importing the packages above the module.
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m").partition(".")[0] == __package__
-    return program.name == "model-modifier" or (program.suffix == ".py" and program.resolve().parent in _SCRIPT_FOLDERS)
+    if program.name == "model-modifier" or program.match("model_modifier_runtime/serve/__main__.py"):
+        return True
+    return program.suffix == ".py" and program.resolve().parent in _SCRIPT_FOLDERS
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from model_modifier.model.stored import GRAPH_FILES, Graph, Model, graph_file_in
 
 MAX_GRAPH_BYTES = 2**31 - 1  # Protobuf's own limit.
 
-_HUB_ADVICE = "holds Hugging Face weights. Export a SavedModel with `python util/export_hub_model.py FOLDER -o DIR`"
+_HUB_ADVICE = "holds Hugging Face weights. Export a SavedModel with `model-modifier export FOLDER -o DIR`"
 _KERAS_ADVICE = "holds a Keras model. Export a SavedModel with `keras.models.load_model(FILE).export(DIR)`"
 _CHECKPOINT_ADVICE = (
     "holds a checkpoint, which has weights but no signatures. "
@@ -33,7 +33,7 @@ _OTHER_FORMATS = {
     "*.meta": _CHECKPOINT_ADVICE,
     "*.data-*-of-*": _CHECKPOINT_ADVICE,
     "checkpoint": _CHECKPOINT_ADVICE,
-    "*.onnx": "holds an ONNX model. Export a SavedModel with `python util/export_hub_model.py FILE -o DIR`",
+    "*.onnx": "holds an ONNX model. Export a SavedModel with `model-modifier export FILE -o DIR`",
     "*.tflite": "holds a TensorFlow Lite model. Use the SavedModel that it was converted from",
 }
 

@@ -43,7 +43,7 @@ def test_a_narrowed_run_times_and_checks_the_fused_model_without_installing_peer
 
 
 def test_the_wide_run_compares_each_workload_with_the_fastest_other_engine(tiny, mrpc, capsys):
-    options = "--case one-thread --engine fused tensorflow --precision fp32 int8 --repeats 1"
+    options = "--case one-thread --engine standalone tensorflow --precision fp32 int8 --repeats 1"
     wide.main(["--mrpc", str(mrpc), *options.split()])
 
     lines = [line.replace(" ", "").split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[2:]]

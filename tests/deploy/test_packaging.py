@@ -1,18 +1,22 @@
 """Installs the last commit as users do, outside the checkout. Each test compiles the op once."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.fixtures.archives import unpack
+from tests.runtime.servers import serving
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[2]
+STANDALONE = ROOT / "tests/formats/standalone_1"
 RUN_BOTH = """
 import sys
 import numpy as np
@@ -50,9 +54,19 @@ class Environment:
     def assert_fuses_and_runs(self, scratch, tensorflow):
         stock = unpack("garden_bert", scratch)
         self.python("-m", "model_modifier.replace", stock, "-o", scratch / "fused")
+        standalone = ("-o", scratch / "standalone", "--standalone", "--outputs", "pooled_output")
+        self.python("venv/bin/model-modifier", "replace", stock, *standalone)
         version, layers_packed = self.python("-c", RUN_BOTH, stock, scratch / "fused").split()
         assert version.startswith(f"{tensorflow}.")
         assert layers_packed == "2"
+
+    def assert_serves_without_tensorflow(self):
+        assert "tensorflow" not in self.python("-m", "pip", "list")
+        python, model = self.folder / "venv/bin/python", STANDALONE / "model"
+        with serving(self.folder, model, python=python, variables={}) as server:
+            (classes,) = server.answer("/v1/classify", {"input": "the cat sat on the mat", "raw_scores": True})["data"]
+        expected = json.loads((STANDALONE / "logits.json").read_text())[0]
+        np.testing.assert_allclose([item["score"] for item in classes], sorted(expected, reverse=True), atol=2e-4)
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +90,24 @@ def test_a_wheel_built_from_a_git_url_installs(environment, tmp_path):
     environment.python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}")
     environment.install(*tmp_path.glob("*.whl"))
     environment.assert_fuses_and_runs(tmp_path, "2.21")
+
+
+def test_the_runtime_installs_from_a_git_url(tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(f"model-modifier-runtime[serve] @ git+{ROOT.as_uri()}#subdirectory=runtime")
+    environment.assert_serves_without_tensorflow()
+
+
+def test_the_runtimes_wheel_is_small_passes_auditwheel_and_installs(clone, tmp_path):
+    tools = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    build = ["pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, clone / "runtime"]
+    subprocess.run(build, check=True, env=tools)
+    subprocess.run(["auditwheel", "repair", "-w", tmp_path / "dist", *tmp_path.glob("*.whl")], check=True, env=tools)
+    (wheel,) = tmp_path.glob("dist/*manylinux*.whl")
+    assert wheel.stat().st_size < 10_000_000
+    environment = Environment(tmp_path)
+    environment.install(f"{wheel}[serve]")
+    environment.assert_serves_without_tensorflow()
 
 
 def test_it_builds_against_an_installed_tensorflow_2_20(clone, tmp_path):

@@ -87,8 +87,8 @@ def test_the_graph_file_names_its_folder(lookup):
     [
         ([], "nothing", "no such file or folder"),
         ([], ".", "has no saved_model.pb"),
-        (["config.json", "model.safetensors"], ".", "export_hub_model.py"),
-        (["tf_model.h5"], ".", "export_hub_model.py"),
+        (["config.json", "model.safetensors"], ".", "model-modifier export"),
+        (["tf_model.h5"], ".", "model-modifier export"),
         (["model.keras"], "model.keras", r"load_model\(FILE\).export"),
         (["model.h5"], "model.h5", r"load_model\(FILE\).export"),
         (["checkpoint", "bert.ckpt.index"], ".", "holds a checkpoint"),

@@ -15,7 +15,9 @@ import model_modifier_runtime
 
 HOST = "127.0.0.1"
 ROOT = Path(__file__).resolve().parents[2]
-VARIABLES = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{Path(model_modifier_runtime.__file__).parents[1]}"}
+VARIABLES = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"} | {
+    "PYTHONPATH": f"{ROOT}{os.pathsep}{Path(model_modifier_runtime.__file__).parents[1]}"
+}
 WITHOUT_TENSORFLOW = """
 import runpy, sys
 sys.modules["tensorflow"] = sys.modules["model_modifier"] = None

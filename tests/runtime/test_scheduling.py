@@ -49,7 +49,7 @@ def summing(merges=True, **limits):
     signature = Signature({"x": Spec("int32", (None, None))}, {"sum": Spec("int64", (None, 1))}, summer, merges)
     versions = Versions("default", lambda path: Model(path, {"serving_default": signature}, [], ""))
     versions.serve(1, Path("summer"))
-    service = Service(versions, Limits(**limits), threads=2)
+    service = Service(versions, Limits(**limits), threads=1)
     listener = RestServer(service, HOST, port)
 
     async def serve():

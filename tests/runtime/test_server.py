@@ -293,6 +293,7 @@ def test_any_saved_model_is_served_where_tensorflow_is_installed(tmp_path):
                 {"loud": "BAR", "same_bytes": {"b64": "YmFy"}},
             ]
         }
+        assert len(server.log.read_text().splitlines()) == 1
         response = predict(server, {"text": [b"a\0"]}, signature_name="shout")
         assert (list(response.outputs["loud"].string_val), response.model_spec.version.value) == ([b"A\0"], 123)
 

@@ -1,6 +1,7 @@
 """What `/metrics` shows."""
 
 import time
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -24,5 +25,11 @@ version = Gauge("version", "The version that is served", ["model", "precision", 
 
 def record(api: str, status: Status, started: float) -> None:
     """`started` is from `time.perf_counter`."""
-    requests.labels(api, status.http).inc()
-    request_seconds.labels(api).observe(time.perf_counter() - started)
+    count, seconds = _series(api, status.http)
+    count.inc()
+    seconds.observe(time.perf_counter() - started)
+
+
+@cache
+def _series(api: str, status: int) -> tuple[Counter, Histogram]:
+    return requests.labels(api, status), request_seconds.labels(api)

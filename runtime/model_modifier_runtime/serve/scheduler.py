@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from queue import SimpleQueue
 
 from model_modifier_runtime.serve import metrics
 from model_modifier_runtime.serve.limits import extent
@@ -27,12 +28,13 @@ Outcome = list[Arrays] | Exception
 class Scheduler:
     """Requests over the budget have a lane of their own, in which they take turns, so small ones never wait for them.
 
-    A signature that merges gets one worker in each lane, whose batches use all threads. Any other gets several.
+    A lone batch has all of the encoder's threads, and two divide them. Two at once serve more, because a thread that
+    gives way to the event loop then holds up only its own batch. Requests that cannot merge get more workers.
     """
 
     def __init__(self, budget: int, threads: int) -> None:
         self._budget = budget
-        self._small = {True: Lane(budget, workers=1), False: Lane(budget, workers=max(threads, 2))}
+        self._small = {True: Lane(budget, workers=min(threads, 2)), False: Lane(budget, workers=max(threads, 2))}
         self._large = Lane(budget, workers=1)
 
     async def run(self, signature: Signature, batches: Sequence[Arrays], is_part: bool = False) -> list[Arrays]:
@@ -66,47 +68,54 @@ class Scheduler:
 class Lane:
     def __init__(self, budget: int, workers: int) -> None:
         self._budget = budget
+        self._lock = threading.Lock()
         self._waiting: deque[Job] = deque()
-        self._changed = threading.Condition(threading.Lock())
+        self._idle: list[SimpleQueue[None]] = []
         self._is_closed = False
         self._workers = [threading.Thread(target=self._work, daemon=True) for _ in range(workers)]
         for worker in self._workers:
             worker.start()
 
     def add(self, job: Job) -> None:
-        with self._changed:
+        """Wakes the worker that ran last, whose core has the most in cache."""
+        with self._lock:
             self._waiting.append(job)
-            self._changed.notify()
+            if self._idle:
+                self._idle.pop().put(None)
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._is_closed = True
-            self._changed.notify_all()
+            for alarm in self._idle:
+                alarm.put(None)
         for worker in self._workers:
             worker.join()
 
     def _work(self) -> None:
-        while not self._is_closed:
-            self._answer(self._take())  # Keeps no reference to a job, and so none to a version that has been replaced.
+        alarm: SimpleQueue[None] = SimpleQueue()
+        while True:
+            with self._lock:
+                if self._is_closed:
+                    return
+                if not (jobs := self._take()):
+                    self._idle.append(alarm)
+            if jobs:
+                jobs[0].answer.get_loop().call_soon_threadsafe(_deliver, jobs, _outcomes(jobs))
+            else:
+                alarm.get()
 
     def _take(self) -> list[Job]:
-        """Waits for one job, and never for a second. Those that were abandoned are dropped."""
+        """Never waits for more jobs. Those that were abandoned are dropped."""
         jobs: list[Job] = []
         tokens = 0
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._is_closed)
-            while self._waiting and (not jobs or self._joins(self._waiting[0], jobs[0], tokens)):
-                if not (job := self._waiting.popleft()).answer.cancelled():
-                    jobs.append(job)
-                    tokens += job.tokens
+        while self._waiting and (not jobs or self._joins(self._waiting[0], jobs[0], tokens)):
+            if not (job := self._waiting.popleft()).answer.cancelled():
+                jobs.append(job)
+                tokens += job.tokens
         return jobs
 
     def _joins(self, job: Job, first: Job, tokens: int) -> bool:
         return job.signature is first.signature and job.signature.merges and tokens + job.tokens <= self._budget
-
-    def _answer(self, jobs: Sequence[Job]) -> None:
-        if jobs:
-            jobs[0].answer.get_loop().call_soon_threadsafe(_deliver, jobs, _outcomes(jobs))
 
 
 def _outcomes(jobs: Sequence[Job]) -> list[Outcome]:
