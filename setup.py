@@ -13,7 +13,7 @@ import cmake
 import ninja
 import nlohmann_json
 import pybind11
-from setuptools import Extension, find_packages, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -64,7 +64,10 @@ class BuildOp(build_ext):
 setup(
     ext_modules=[Extension("model_modifier._native", sources=[])],
     # The runtime comes along, so that the kernels are compiled once and no second distribution has to be found.
-    packages=[*find_packages(include=["model_modifier*"]), *find_packages("runtime", include=["model_modifier*"])],
+    packages=[
+        *find_namespace_packages(include=["model_modifier*"]),
+        *find_namespace_packages("runtime", include=["model_modifier*"]),
+    ],
     package_dir={"model_modifier": "model_modifier", "model_modifier_runtime": "runtime/model_modifier_runtime"},
     cmdclass={"build_ext": BuildOp},
     # tokenizers 1 has another API, and the `transformers` that can export to TensorFlow needs the old one.
