@@ -79,6 +79,8 @@ def replace(
     notes = [*(note for _, ledger in ledgers for note in ledger.notes), *_notes(stored, functions)]
     if standalone:
         notes += write_standalone(stored, output)
+        signatures = {name for graph in stored.graphs for name in graph.signatures}
+        functions = tuple(function for function in functions if function.name in signatures) or functions
     else:
         write_model(compacted(stored) if compact else stored, output, force=force)
     return Report(str(model), str(output), functions, tuple(dict.fromkeys(notes)))

@@ -94,7 +94,7 @@ def test_a_wheel_built_from_a_git_url_installs(environment, tmp_path):
 
 def test_the_runtime_installs_from_a_git_url(tmp_path):
     environment = Environment(tmp_path)
-    environment.install(f"model-modifier-runtime[serve] @ git+{ROOT.as_uri()}#subdirectory=runtime")
+    environment.install(f"model-modifier-runtime[serve] @ git+file://localhost{ROOT}#subdirectory=runtime")
     environment.assert_serves_without_tensorflow()
 
 
