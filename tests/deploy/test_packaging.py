@@ -54,7 +54,7 @@ class Environment:
     def assert_fuses_and_runs(self, scratch, tensorflow):
         stock = unpack("garden_bert", scratch)
         self.python("-m", "model_modifier.replace", stock, "-o", scratch / "fused")
-        standalone = ("-o", scratch / "standalone", "--standalone", "--outputs", "bert_encoder_2")
+        standalone = ("-o", scratch / "standalone", "--standalone", "--outputs", "bert_encoder_3")
         self.python("venv/bin/model-modifier", "replace", stock, *standalone)
         version, layers_packed = self.python("-c", RUN_BOTH, stock, scratch / "fused").split()
         assert version.startswith(f"{tensorflow}.")

@@ -71,7 +71,7 @@ def test_every_signature_gives_the_bits_of_the_compact_model(models, kind, optio
 @pytest.mark.parametrize(
     ("archive", "outputs"),
     [
-        ("garden_bert", ["bert_encoder_2", "bert_encoder_3"]),
+        ("garden_bert", ["bert_encoder_3", "bert_encoder_4"]),
         ("keras_hub_classifier", None),
         ("keras_hub_roberta", None),
         ("google_frozen", ["bert/pooler/dense/Tanh"]),
