@@ -123,7 +123,7 @@ def test_the_cache_is_keyed_by_revision_and_settings(classifier, monkeypatch):
     def export(source, variant):
         raise LookupError(source.revision)
 
-    monkeypatch.setattr(hub, "export", export)
+    monkeypatch.setattr("model_modifier.evaluate.conversion.export", export)
     assert locate(classifier.folder, Conversion()) == fused
     monkeypatch.setattr(hub.Source, "find", lambda name: hub.Source(str(name), "newer"))
     with pytest.raises(LookupError, match="newer"):

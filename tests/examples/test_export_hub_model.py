@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -62,6 +63,15 @@ def test_force_keeps_what_was_added_to_an_export_or_edited(name, classifier, tmp
     with pytest.raises(RefusalError, match=f"{name}, which would be lost"):
         main([str(classifier.folder), "-o", str(folder), "--frozen", "--force"])
     assert (folder / name).read_text() == "mine"
+
+
+def test_an_export_without_digests_may_be_replaced_until_it_is_edited(classifier, tmp_path):
+    folder = shutil.copytree(hub.export(classifier.folder), tmp_path / "model")
+    (folder / hub.RECORD).write_text("{}")
+    hub.check_folder(folder, force=True)
+    os.utime(folder / "vocab.txt", ns=(0, (folder / hub.RECORD).stat().st_mtime_ns + 10**9))
+    with pytest.raises(RefusalError, match=r"vocab\.txt, which would be lost"):
+        hub.check_folder(folder, force=True)
 
 
 def test_a_folder_that_tensorflow_could_not_load_is_refused(classifier, tmp_path):
