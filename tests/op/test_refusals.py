@@ -8,7 +8,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model_modifier import ops
+from model_modifier.op.library import check_tensorflow_version
 from tests.op.encoders import Encoder
 
 ENCODER = Encoder(layers=1)
@@ -91,10 +91,10 @@ def test_a_gradient_is_refused_with_the_reason():
     with tf.GradientTape() as tape:
         tape.watch(x)
         output = ENCODER.op(x)
-    with pytest.raises(LookupError, match="Train the original model"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="train the original model"):
         tape.gradient(output, x)
 
 
 def test_another_version_of_tensorflow_is_told_how_to_rebuild():
     with pytest.raises(ImportError, match=r"built for TensorFlow .* but this is TensorFlow 2\.2\.0.*pip install"):
-        ops.check_tensorflow_version("2.2.0")
+        check_tensorflow_version("2.2.0")
