@@ -8,6 +8,12 @@
 #include "encoder/tiling.h"
 
 namespace model_modifier {
+namespace {
+
+// Fewer rows than this are not divided among the threads.
+constexpr size_t kFewRows = 2 * Tiling::kOwnRows;
+
+}  // namespace
 
 Pass::Pass(const Call& call, const Embeddings& embeddings, const Positions& positions,
            const std::vector<SequencePlan>& plans, ChannelStatistics* statistics)
@@ -179,7 +185,7 @@ bool Pass::AttendWithHead(const MaskedKeyProof& proof, const Segment& queries, s
     attention.reach = window;
     if (drops_keys || skips_keys)
       attention.best_scores = best_scores + first, attention.query_norms = query_norms + first;
-    kernels_.attend(attention);
+    kernels_.attend[static_cast<size_t>(layer().precision)](attention);
     return attention;
   };
   const Attention attention = attend(0, queries.count, reach.window);
@@ -231,23 +237,36 @@ void Pass::EncodeContext() {
 // The result is activated, gated and encoded for the next product while it is in cache, and never stored.
 void Pass::ProjectUpAndActivate() {
   const Dense& dense = weights().dense(kUp);
-  const Activation& activation = kernels_.activations[layer().activation];
-  const bool gated = layer().sizes.gated;
-  const Tiling tiling(rows(), Padded(layer().sizes.intermediate), dense.row_step(), team_.share(),
-                      /*whole_blocks=*/true);
+  const size_t size = Padded(layer().sizes.intermediate), matrices = 1 + layer().sizes.gated;
+  if (rows() < kFewRows && size % (kBlock * team_.share())) return ProjectUpThenActivate();
+  const Tiling tiling(rows(), size, dense.row_step(), team_.share(), /*whole_blocks=*/true);
   team_.ForEach(tiling.count(), [&](size_t index, size_t worker) {
     const Tiling::Task task = tiling[index];
-    const Rows sums{scratch_[worker], Stride(kBlock)}, factors = sums.From(task.rows, 0);
-    const auto multiply = [&](size_t first_column, Rows out) {
-      dense.Multiply(InputOf(kUp), task.first_row, task.rows, first_column, task.columns, out, /*accumulate=*/false);
-    };
-    multiply((1 + gated) * task.first_column, sums);
-    if (gated) multiply(2 * task.first_column + task.columns, factors);
-    for (size_t row = 0; row < task.rows; ++row) {
-      activation.apply(sums[row], gated ? factors[row] : nullptr, task.columns);
-      Encode(kDown, sums[row], task.first_column, task.columns, task.first_row + row, worker);
+    const Rows sums{scratch_[worker], Stride(matrices * kBlock)};
+    for (size_t column = 0; column < matrices * task.columns; column += task.columns) {
+      dense.Multiply(InputOf(kUp), task.first_row, task.rows, matrices * task.first_column + column, task.columns,
+                     sums.From(0, column), /*accumulate=*/false);
     }
+    for (size_t row = 0; row < task.rows; ++row)
+      ActivateBlock(sums[row], task.first_column, task.first_row + row, worker);
   });
+}
+
+// For few rows, where whole blocks of columns would not divide evenly among the threads.
+void Pass::ProjectUpThenActivate() {
+  const size_t size = Padded(layer().sizes.intermediate), matrices = 1 + layer().sizes.gated;
+  Project(kUp, rows(), 0, matrices * size, up_, /*accumulate=*/false);
+  team_.ForEach(DivideUp(size, kBlock) * rows(), [&](size_t task, size_t worker) {
+    const size_t channel = task / rows() * kBlock, row = task % rows();
+    ActivateBlock(up_[row] + matrices * channel, channel, row, worker);
+  });
+}
+
+// `sums` are a block of one row of up, or of the gate and then of up.
+void Pass::ActivateBlock(float* sums, size_t first_channel, size_t row, size_t worker) {
+  const size_t count = BlockSize(Padded(layer().sizes.intermediate), first_channel);
+  kernels_.activations[layer().activation].apply(sums, layer().sizes.gated ? sums + count : nullptr, count);
+  Encode(kDown, sums, first_channel, count, row, worker);
 }
 
 // Ends a sublayer. Its layer scale is part of its weights.
@@ -281,7 +300,7 @@ std::vector<size_t> Pass::TokensLeftOutAsKeys() const {
 
 void Pass::Allocate() {
   const size_t rows = all_.rows();
-  size_t keys = 0, queries = 0, narrow = 0, wide = 0, inner = 0, qkv = 0, attention_scratch = 0, sums = 0;
+  size_t keys = 0, queries = 0, narrow = 0, wide = 0, inner = 0, qkv = 0, up = 0, attention_scratch = 0, sums = 0;
   for (const SequencePlan& plan : plans_)
     keys = std::max(keys, plan.keys.size()), queries = std::max(queries, plan.rows());
   for (const auto& layer : call_.model.packed().layers) {
@@ -290,6 +309,7 @@ void Pass::Allocate() {
   }
   for (const LayerDescription& layer : call_.description.layers) {
     inner = std::max(inner, Padded(layer.sizes.inner()));
+    up = std::max(up, layer.sizes.PaddedColumns(kUp));
     qkv = std::max(qkv, layer.sizes.PaddedColumns(kQkv));
     attention_scratch = std::max(
         attention_scratch, 2 * Padded(queries) + AttentionScratch(keys, layer.sizes.head_size, layer.relative_rows));
@@ -299,9 +319,10 @@ void Pass::Allocate() {
   x_.stride = Stride(embeddings_.width());
   context_.stride = Stride(std::max(inner, padded_hidden_));
   qkv_.stride = Stride(qkv);
+  up_.stride = Stride(up);
 
   const std::pair<Rows*, size_t> matrices[] = {
-      {&x_, rows + 1}, {&qkv_, rows}, {&context_, rows}, {&scratch_, team_.size()}};
+      {&x_, rows + 1}, {&qkv_, rows}, {&context_, rows}, {&up_, std::min(rows, kFewRows)}, {&scratch_, team_.size()}};
   size_t floats = 0;
   for (const auto& [matrix, count] : matrices) floats += matrix->stride * count;
   workspace_.emplace(wide + narrow + sizeof(float) * floats);

@@ -41,6 +41,8 @@ class Pass {
   Attention AttentionOf(const Segment& queries, size_t head, float* scratch) const;
   void EncodeContext();
   void ProjectUpAndActivate();
+  void ProjectUpThenActivate();
+  void ActivateBlock(float* sums, size_t first_channel, size_t row, size_t worker);
   void ProjectOntoResidual(Part part, const Residual& residual);
   void ApplyPendingNorm(size_t row) const;
   std::vector<size_t> TokensLeftOutAsKeys() const;
@@ -69,8 +71,8 @@ class Pass {
   BoundNorm pending_norm_;
 
   std::optional<Workspace> workspace_;
-  Rows x_{}, qkv_{}, context_{}, scratch_{};  // x_ is the residual stream; scratch_ has a row for each worker
-  std::byte *narrow_, *wide_;                 // encoded inputs: of kDown in wide_, of the other parts in narrow_
+  Rows x_{}, qkv_{}, context_{}, up_{}, scratch_{};  // x_ is the residual stream; scratch_ has a row for each worker
+  std::byte *narrow_, *wide_;                        // encoded inputs: of kDown in wide_, of the other parts in narrow_
 };
 
 }  // namespace model_modifier

@@ -128,12 +128,14 @@ void Normalize(const Norm& norm, const float* in, float* out) {
 void Turn(const Rotary& rotary, size_t heads, size_t head_size, float* row) {
   const bool interleaved = rotary.interleaved;
   const size_t half = rotary.size / 2, end = interleaved ? rotary.size : half;
-  for (size_t c = 0; c < end; c += kLanes) {
-    const Floats cos = LoadUpTo(rotary.cos + c, end - c), sin = LoadUpTo(rotary.sin + c, end - c);
-    for (float* at = row + c; at < row + heads * head_size; at += head_size) {
-      const Floats x = LoadUpTo(at, end - c), y = interleaved ? hn::Reverse2(df, x) : LoadUpTo(at + half, end - c);
-      StoreUpTo(hn::MulAdd(y, sin, hn::Mul(x, cos)), at, end - c);
-      if (!interleaved) StoreUpTo(hn::NegMulAdd(x, sin, hn::Mul(y, cos)), at + half, end - c);
+  const float *cosines = rotary.cos, *sines = rotary.sin;
+  for (float* head = row; head < row + heads * head_size; head += head_size) {
+    for (size_t c = 0; c < end; c += kLanes) {
+      const Floats cos = LoadUpTo(cosines + c, end - c), sin = LoadUpTo(sines + c, end - c);
+      const Floats x = LoadUpTo(head + c, end - c),
+                   y = interleaved ? hn::Reverse2(df, x) : LoadUpTo(head + half + c, end - c);
+      StoreUpTo(hn::MulAdd(y, sin, hn::Mul(x, cos)), head + c, end - c);
+      if (!interleaved) StoreUpTo(hn::NegMulAdd(x, sin, hn::Mul(y, cos)), head + half + c, end - c);
     }
   }
 }

@@ -134,8 +134,9 @@ struct Attention {
 };
 inline constexpr size_t kQueryBlock = 32;  // a multiple of what any path takes at once
 constexpr size_t AttentionScratch(size_t key_count, size_t head_size, size_t relative_rows = 0) {
-  return (2 * key_count + 2 * relative_rows + kQueryBlock) * RoundUp(head_size, kQueryBlock) +
-         (key_count + 2 * head_size) * kQueryBlock + (key_count + 2 * kQueryBlock) * relative_rows;
+  const size_t width = RoundUp(head_size, kQueryBlock);
+  return 2 * (key_count + relative_rows) * (width + 1) + (key_count + 6 * width + 8) * kQueryBlock +
+         (key_count + 2 * kQueryBlock) * relative_rows;
 }
 
 // Rotary positions for one token. Each of a head's first `size` channels becomes itself · cos + its partner · sin.
@@ -160,7 +161,7 @@ struct Activation {
 
 struct Kernels {
   ProductKernels products[kPrecisionCount];
-  void (*attend)(const Attention& attention);
+  void (*attend[kPrecisionCount])(const Attention& attention);
   void (*turn)(const Rotary& rotary, size_t heads, size_t head_size, float* row);
   // Both take padded rows, and may work in place. The softmax leaves anything in the padding.
   void (*normalize)(const Norm& norm, const float* in, float* out);

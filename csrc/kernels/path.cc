@@ -1,7 +1,11 @@
 // One kernel path. The build compiles this file once for each, with that path's instruction sets and MM_* switches.
 #include "kernels/attention-inl.h"
 #include "kernels/bfloat16-inl.h"
+#include "kernels/float32-head-inl.h"
 #include "kernels/int8-inl.h"
+#if HWY_ARCH_X86
+#include "kernels/int16-head-inl.h"
+#endif
 #if MM_AMX
 #include "kernels/amx-inl.h"
 #endif
@@ -16,6 +20,13 @@ namespace {
 using Fp32 = Winograd;
 #else
 using Fp32 = Float32;
+#endif
+
+// Arm, and AVX-512 without dot products, multiply no more int16 in a cycle than floats.
+#if HWY_ARCH_X86 && (HWY_MAX_BYTES < 64 || MM_INT8_DOT)
+using ReducedHead = Int16Head;
+#else
+using ReducedHead = Float32Head;
 #endif
 
 constexpr ProductKernels kFloat32 = ProductsOf<Fp32, Float32>(MM_WINOGRAD ? "Winograd products" : "multiply-add");
@@ -34,7 +45,7 @@ constexpr ProductKernels kInt8 = ProductsOf<Int8>(MM_INT8_DOT ? "dot products" :
 
 extern const Kernels MM_PATH;
 const Kernels MM_PATH = {.products = {kFloat32, kBfloat16, kInt8},
-                         .attend = Attend,
+                         .attend = {Attend<Float32Head>, Attend<ReducedHead>, Attend<ReducedHead>},
                          .turn = Turn,
                          .normalize = Normalize,
                          .softmax = Softmax,

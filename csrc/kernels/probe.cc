@@ -49,28 +49,32 @@ Array RunDense(const Kernels& kernels, Precision precision, const Array& x, cons
 }
 
 Array RunAttention(const Kernels& kernels, const Array& queries, const Array& keys, const Array& values,
-                   size_t head_size, float scale, const std::vector<Mask>& masks) {
+                   size_t head_size, float scale, const std::vector<Mask>& masks, const AttentionOptions& options) {
   const size_t query_count = queries.size() / head_size, key_count = keys.size() / head_size;
-  Array q = queries, k = keys, v = values, out(queries.size()), scratch(AttentionScratch(key_count, head_size));
+  Array q = queries, k = keys, v = values, out(queries.size()),
+        scratch(AttentionScratch(key_count, head_size, options.relative_rows));
   std::vector<int32_t> positions(std::max(query_count, key_count));
   std::iota(positions.begin(), positions.end(), 0);
   const auto rows = [&](Array& array) { return Rows{array.data(), head_size}; };
-  kernels.attend({.queries = rows(q),
-                  .keys = rows(k),
-                  .values = rows(v),
-                  .out = rows(out),
-                  .query_count = query_count,
-                  .key_count = key_count,
-                  .head_size = head_size,
-                  .head = 0,
-                  .query_positions = positions.data(),
-                  .key_positions = positions.data(),
-                  .scale = scale,
-                  .masks = masks.data(),
-                  .mask_count = masks.size(),
-                  .best_scores = nullptr,
-                  .query_norms = nullptr,
-                  .scratch = scratch.data()});
+  kernels.attend[static_cast<size_t>(options.precision)](
+      {.queries = rows(q),
+       .keys = rows(k),
+       .values = rows(v),
+       .out = rows(out),
+       .query_count = query_count,
+       .key_count = key_count,
+       .head_size = head_size,
+       .head = 0,
+       .query_positions = positions.data(),
+       .key_positions = positions.data(),
+       .scale = scale,
+       .masks = masks.data(),
+       .mask_count = masks.size(),
+       .reach = options.reach,
+       .relative = {options.relative[kRelativeKeys], options.relative[kRelativeQueries]},
+       .best_scores = nullptr,
+       .query_norms = nullptr,
+       .scratch = scratch.data()});
   return out;
 }
 
@@ -98,6 +102,26 @@ Array RunSoftmax(const Kernels& kernels, Array x, bool logarithm) {
   return x;
 }
 
+namespace {
+
+// With a window, a bias by distance, a gate and both relative terms.
+Array RunFullAttention(const Kernels& kernels, Precision precision, size_t length, size_t head_size) {
+  constexpr size_t kRelativeRows = 9;
+  constexpr Window kWindow = {.before = 5, .after = 3};
+  Array heads = RandomArray(length * head_size, 4), numbers = RandomArray(length * length, 5);
+  std::vector<int32_t> indices(2 * length);
+  for (size_t i = 0; i < indices.size(); ++i) indices[i] = i % kRelativeRows;
+  const RelativeTerm term{.table = {numbers.data(), head_size}, .indices = &indices[length], .scale = 0.2f};
+  const std::vector<Mask> masks = {{MaskKind::kAdd, 2, numbers.data(), 0, static_cast<ptrdiff_t>(length), 1},
+                                   {MaskKind::kAdd, 1, &numbers[length], 0, -1, 1, kWindow, -INFINITY},
+                                   {MaskKind::kGate, 1, numbers.data(), 0, 0, 1}};
+  return RunAttention(
+      kernels, heads, heads, heads, head_size, 0.3f, masks,
+      {.precision = precision, .reach = kWindow, .relative = {term, term}, .relative_rows = kRelativeRows});
+}
+
+}  // namespace
+
 bool Agree(const Kernels& kernels, const Kernels& trusted) {
   // Two blocks, the second one short; more rows and queries than any tile, and no multiple of one.
   constexpr size_t kRows = 37, kDepth = 380, kColumns = 60, kHeadSize = 20;
@@ -118,9 +142,17 @@ bool Agree(const Kernels& kernels, const Kernels& trusted) {
     all &= agree(1e-5f, [&](auto& k) { return RunActivation(k, a, heads); });
   }
   all &= agree(1e-5f, [&](auto& k) { return RunSoftmax(k, bias, /*logarithm=*/true); });
-  const std::vector<Mask> masks = {{MaskKind::kAdd, 2, x.data(), 0, kRows, 1}, {MaskKind::kGate, 1, x.data(), 0, 0, 1}};
-  return all && agree(1e-5f, [&](auto& k) { return RunNorm(k, bias, bias, bias, 1e-5f); }) &&
-         agree(1e-5f, [&](auto& k) { return RunAttention(k, heads, heads, heads, kHeadSize, 0.3f, masks); });
+  all &= agree(1e-5f, [&](auto& k) { return RunFullAttention(k, Precision::kFloat32, kRows, kHeadSize); });
+  all &= agree(1e-3f, [&](auto& k) { return RunFullAttention(k, Precision::kInt8, kRows, kHeadSize); });
+  for (const bool interleaved : {false, true}) {
+    all &= agree(1e-5f, [&](auto& k) {
+      Array row = heads;
+      k.turn({.cos = x.data(), .sin = bias.data(), .size = kRows - 1, .interleaved = interleaved}, kHeadSize, kRows,
+             row.data());
+      return row;
+    });
+  }
+  return all && agree(1e-5f, [&](auto& k) { return RunNorm(k, bias, bias, bias, 1e-5f); });
 }
 
 double MeasurePeak(const Kernels& kernels, Precision precision) {

@@ -15,9 +15,16 @@ Array RandomArray(size_t size, unsigned seed);
 // x [rows, depth] · weights [depth, columns] + bias [columns]
 Array RunDense(const Kernels& kernels, Precision precision, const Array& x, const Array& weights, const Array& bias);
 
+struct AttentionOptions {
+  Precision precision = Precision::kFloat32;
+  Window reach = {};
+  RelativeTerm relative[kRelativeTableCount] = {};
+  size_t relative_rows = 0;
+};
+
 // One head: queries, keys and values are [length, head_size].
 Array RunAttention(const Kernels& kernels, const Array& queries, const Array& keys, const Array& values,
-                   size_t head_size, float scale, const std::vector<Mask>& masks);
+                   size_t head_size, float scale, const std::vector<Mask>& masks, const AttentionOptions& options = {});
 
 Array RunNorm(const Kernels& kernels, Array x, Array scale, Array shift, float epsilon);
 

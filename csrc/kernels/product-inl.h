@@ -204,11 +204,6 @@ void MultiplyWithFallback(const typename F::Row* rows, size_t count, const typen
 template <class F>
 void Multiply(const Product& p) {
   alignas(64) typename F::Block staged;
-  for (size_t r = 0; p.accumulate && r < p.rows; ++r) {
-    float* out = p.out[r];
-    const float* bias = p.bias + p.first_column;
-    for (size_t c = 0, end = p.columns; c < end; c += kLanes) Store(hn::Add(Load(out + c), Load(bias + c)), out + c);
-  }
   const auto weights = [&](size_t channel, size_t column) {
     return p.weights + PackedOffset<F>(p.depth, p.all_columns, channel, p.first_column + column);
   };
@@ -235,6 +230,12 @@ void Multiply(const Product& p) {
       }
       MultiplyBlock<F>(rows, p.rows, block, depth, target, {reinterpret_cast<uintptr_t>(next), stride});
     }
+  }
+  // Last, when the tiles have brought `out` into the cache.
+  for (size_t r = 0; p.accumulate && r < p.rows; ++r) {
+    float* out = p.out[r];
+    const float* bias = p.bias + p.first_column;
+    for (size_t c = 0, end = p.columns; c < end; c += kLanes) Store(hn::Add(Load(out + c), Load(bias + c)), out + c);
   }
 }
 

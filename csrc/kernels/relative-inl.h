@@ -7,6 +7,7 @@
 namespace model_modifier {
 namespace {
 
+template <class Keys>
 class RelativeScores {
  public:
   RelativeScores(const Attention& attention, Range keys, Scratch& scratch)
@@ -16,17 +17,17 @@ class RelativeScores {
         key_rows_(RowsFor(kRelativeKeys, queries_, keys)),
         query_rows_(RowsFor(kRelativeQueries, queries_, keys)),
         key_table_(a_.relative[kRelativeKeys].table, key_rows_, a_.head_size, scratch),
-        transposed_(scratch.Take(a_.head_size * kQueries)),
+        transposed_(scratch.Take(RoundUp(a_.head_size, kLanes) * kQueries)),
         of_queries_(scratch.Take(key_rows_.count() * kQueries)),
         of_keys_{scratch.Take(query_rows_.count() * RoundUp(keys.count(), kQueries)), query_rows_.count() * kQueries} {
     const RelativeTerm& term = a_.relative[kRelativeQueries];
     if (!term.indices) return;
-    const Strips query_table(term.table, query_rows_, a_.head_size, scratch);
+    const Keys query_table(term.table, query_rows_, a_.head_size, scratch);
     for (size_t key = keys.first; key < keys.end; key += kQueries) {
       const Range block{key, HWY_MIN(key + kQueries, keys.end)}, rows = RowsFor(kRelativeQueries, queries_, block);
       Transpose(a_.keys, block, a_.head_size, term.scale, transposed_);
-      DotProducts(query_table, rows, transposed_, a_.head_size,
-                  of_keys_[(key - first_key_) / kQueries] + (rows.first - query_rows_.first) * kQueries);
+      query_table.Multiply(rows, transposed_,
+                           of_keys_[(key - first_key_) / kQueries] + (rows.first - query_rows_.first) * kQueries);
     }
   }
 
@@ -48,7 +49,7 @@ class RelativeScores {
     if (const RelativeTerm& term = a_.relative[kRelativeKeys]; term.indices) {
       const Range rows = RowsFor(kRelativeKeys, queries, keys);
       Transpose(a_.queries, queries, a_.head_size, term.scale, transposed_);
-      DotProducts(key_table_, rows, transposed_, a_.head_size, of_queries_);
+      key_table_.Multiply(rows, transposed_, of_queries_);
       add(
           term, rows.first, [&](size_t) { return of_queries_; },
           [](size_t, size_t lane) { return hn::Iota(di, lane); });
@@ -78,7 +79,7 @@ class RelativeScores {
   const Range queries_;
   const size_t first_key_;
   const Range key_rows_, query_rows_;
-  const Strips key_table_;
+  const Keys key_table_;
   float *const transposed_, *const of_queries_;  // the latter holds a block of queries times the table of keys
   const Rows of_keys_;                           // for each block of keys, that times the table of queries
 };

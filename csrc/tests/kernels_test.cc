@@ -1,4 +1,5 @@
 #include <cmath>
+#include <complex>
 
 #include "tests/harness.h"
 #include "tests/reference.h"
@@ -137,8 +138,88 @@ TEST(AttentionMatchesWithEveryKindOfMask) {
              {mask(MaskKind::kAdd, 3, true), mask(MaskKind::kAdd, -2, false)},
              {mask(MaskKind::kSelect, -1e9f, true), mask(MaskKind::kGate, 1, true)},
              {mask(MaskKind::kMultiply, 2, false), mask(MaskKind::kSelect, -INFINITY, false)}}) {
-      ExpectNear(RunAttention(path.kernels, q, k, v, size, 0.4f, masks),
-                 reference::Attend(Widen(q), Widen(k), Widen(v), 1, size, 0.4f, masks), 2e-6, std::to_string(keys));
+      for (const Precision precision : kPrecisions) {
+        ExpectNear(RunAttention(path.kernels, q, k, v, size, 0.4f, masks, {precision}),
+                   reference::Attend(Widen(q), Widen(k), Widen(v), 1, size, 0.4f, masks),
+                   precision == Precision::kFloat32 ? 2e-6 : 5e-4, std::to_string(keys));
+      }
+    }
+  }
+}
+
+// Equal vectors reach the limits of integer sums, and one strong key leaves the others the least of their weights.
+TEST(ReducedAttentionHoldsAtItsLimits) {
+  constexpr size_t kKeys = 4096, kSize = 128;
+  const Array query(kSize, 1), keys(kKeys * kSize, 1);
+  ExpectNear(RunAttention(path.kernels, query, keys, keys, kSize, 1, {}, {Precision::kInt8}), Widen(query), 1e-4,
+             "equal");
+  Array values(kKeys * kSize, 1e6f), is_weak(kKeys, 1);
+  std::fill_n(values.begin(), kSize, -1e6f);
+  is_weak[0] = 0;
+  const std::vector<Mask> masks = {{MaskKind::kAdd, -10, is_weak.data(), 0, 0, 1}};
+  ExpectNear(RunAttention(path.kernels, query, keys, values, kSize, 0, masks, {Precision::kInt8}),
+             reference::Attend(Widen(query), Widen(keys), Widen(values), 1, kSize, 0, masks), 1e6 * 0.006, "weak keys");
+}
+
+// The reference takes both as one mask over queries and keys.
+TEST(AttentionMatchesWithAWindowAndRelativeTerms) {
+  constexpr int32_t kRows = 11;
+  for (const auto& [length, size] : {std::pair{1, 3}, {45, 20}, {150, 64}}) {
+    const Array q = RandomArray(length * size, 1), k = RandomArray(length * size, 2), v = RandomArray(length * size, 3);
+    Array table = RandomArray(kRows * size, 4), by_distance = RandomArray(2 * length, 5), whole;
+    std::vector<int32_t> indices;
+    for (int32_t distance = -length; distance < length; ++distance)
+      indices.push_back(std::clamp(distance / 2 + 5, 0, kRows - 1));
+    const Window window{.before = 20, .after = 7};
+    for (int32_t i = 0; i < length; ++i) {
+      for (int32_t j = 0; j < length; ++j) {
+        const float* row = &table[indices[length + j - i] * size];
+        const auto dot = [&](const float* vector) { return std::inner_product(vector, vector + size, row, 0.0); };
+        const double terms = by_distance[length + j - i] + 0.25 * dot(&q[i * size]) - 0.5 * dot(&k[j * size]);
+        whole.push_back(i - j <= window.before && j - i <= window.after ? terms : -INFINITY);
+      }
+    }
+    const auto expected = reference::Attend(Widen(q), Widen(k), Widen(v), 1, size, 0.4f,
+                                            {{MaskKind::kAdd, 1, whole.data(), 0, length, 1}});
+    const auto term = [&](float scale) { return RelativeTerm{{table.data(), size_t(size)}, &indices[length], scale}; };
+    for (const Precision precision : kPrecisions) {
+      const auto run = [&](Window reach) {
+        return RunAttention(path.kernels, q, k, v, size, 0.4f,
+                            {{MaskKind::kAdd, 1, &by_distance[length], 0, -1, 1, window, -INFINITY}},
+                            {precision, reach, {term(0.25f), term(-0.5f)}, kRows});
+      };
+      ExpectNear(run(window), expected, precision == Precision::kFloat32 ? 2e-6 : 5e-4, NameOf(precision));
+      Expect(run(window) == run({}), "skipping keys must change no bit");
+    }
+  }
+}
+
+TEST(RotaryPositionsMatch) {
+  for (const bool interleaved : {false, true}) {
+    for (const auto& [size, head_size] : {std::pair<size_t, size_t>{2, 2}, {14, 17}, {64, 64}, {72, 80}}) {
+      Array row = RandomArray(3 * head_size, 1), cos(size), sin(size);
+      reference::Doubles expected = Widen(row);
+      for (size_t pair = 0; pair < size / 2; ++pair) {
+        const size_t x = interleaved ? 2 * pair : pair, y = interleaved ? x + 1 : x + size / 2;
+        cos[x] = cos[y] = std::cos(pair + 1.0), sin[y] = std::sin(pair + 1.0), sin[x] = -sin[y];
+        for (size_t head = 0; head < row.size(); head += head_size) {
+          const auto turned = std::complex<double>(row[head + x], row[head + y]) * std::polar(1.0, pair + 1.0);
+          expected[head + x] = turned.real(), expected[head + y] = turned.imag();
+        }
+      }
+      path.kernels.turn({cos.data(), sin.data(), size, interleaved}, 3, head_size, row.data());
+      ExpectNear(row, expected, 3e-7, std::to_string(size));
+    }
+  }
+}
+
+TEST(AttentionPassesOnNaN) {
+  for (const Precision precision : kPrecisions) {
+    for (size_t part = 0; part < 3; ++part) {
+      std::vector<Array> parts(3, RandomArray(5 * 9, 1));
+      parts[part][3] = NAN;
+      Expect(std::isnan(RunAttention(path.kernels, parts[0], parts[1], parts[2], 9, 1, {}, {precision})[3]),
+             NameOf(precision));
     }
   }
 }
