@@ -1,6 +1,6 @@
 """Finds the attentions of a graph by its edges alone, whether or not their layers match."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
@@ -48,15 +48,20 @@ def attentions(nodes: Collection[Node]) -> list[Attention]:
     for node in products:
         if len(node.inputs) != 2 or not projected.issuperset(node.producers()):
             continue
-        nearest = _products_behind([node])
-        # With talking heads, one more product lies between the two.
-        scores = next((other for other in (*nearest, *_products_behind(nearest)) if other in unpaired), None)
+        scores = next((other for other in _earlier_products(node) if other in unpaired), None) if unpaired else None
         if scores:
             unpaired.remove(scores)
             found.append(Attention(scores, node))
         else:
             unpaired.add(node)
     return found
+
+
+def _earlier_products(node: Node) -> Iterator[Node]:
+    nearest = _products_behind([node])
+    yield from nearest
+    # With talking heads, one more product lies between the two.
+    yield from _products_behind(nearest)
 
 
 def _products_behind(nodes: Iterable[Node]) -> list[Node]:

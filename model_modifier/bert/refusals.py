@@ -33,8 +33,10 @@ _FEATURES = {
     "gated": "a gated feed-forward layer",
     "rotary": "rotary positions",
     "rms_norm": "RMS norm",
+    "padded_total": "a softmax that masks its exponentials and adds an epsilon to their sum",
 }
 """By their definitions in recipes/features.textproto."""
+_WAYS_OUT = {"padded_total": "Older versions of keras-bert do that: load the weights under 0.89, and export again"}
 _PARTS = {
     **dict.fromkeys(["activate", "cubic"], "an activation that BertOp lacks"),
     **dict.fromkeys(["layer_norm", "centred", "variance", "first_norm", "second_norm"], "a norm of another kind"),
@@ -82,20 +84,20 @@ class _Layer:
         self, form: NormalForm, findings: Findings, root: Step, found: Sequence[Attention], own: Attention
     ) -> None:
         self._form, self._findings, self._root, self._own = form, findings, root, own
+        self._matcher = Matcher(form)
         earlier, later = reachable([own.scores], data_sources), following(form.nodes, [own.context])
         before = [other.context for other in found if other.context in earlier]
         after = following(form.nodes, [other.scores for other in found if other.scores in later])
         active = following(form.nodes, before[-1:]) if before else activations(form.nodes)
         self._later = later - after
-        self._ends = [node for node in self._later if self._is_end(node)]
-        needed = reachable(self._ends, data_sources)
+        needed = reachable(self._later, data_sources)
         self._nodes = [node for node in form.nodes if node in active and node in needed and _is_float(node)]
         # What leads only to the layer's input is the embeddings' business, or the previous layer's.
         forks = [node for node in self._nodes if node in earlier and self._feeds_all(node)]
         self._inner = following(self._nodes, forks[-1:]) - {*forks} if forks else {*self._nodes}
 
     def cause(self) -> Cause:
-        repair = Repair(self._form, self._root, self._own.context, self._ends, self._nodes, self._shortcuts())
+        repair = Repair(self._form, self._root, self._own.context, self._layer_ends(), self._nodes, self._shortcuts())
         usual = {node.op for found in self._findings.occurrences for node in found.nodes}
         steps = (
             self._dropout,
@@ -108,10 +110,13 @@ class _Layer:
         )
         return next(filter(None, (step() for step in steps)), None) or self._mismatch()
 
-    def _is_end(self, node: Node) -> bool:
-        return self._later.isdisjoint(
-            reader for tensor in node.outputs for reader in self._form.readers.get(tensor, ())
-        )
+    def _layer_ends(self) -> set[Node]:
+        """Where the layer may end: three products after the attention."""
+        products = {self._own.context: -1}
+        for node in (node for node in self._nodes if node in self._later):
+            before = max(products.get(source, -1) for source in (node, *data_sources(node)))
+            products[node] = before + (node.op in ops.CONTRACTIONS)
+        return {node for node, count in products.items() if count == 3}
 
     def _feeds_all(self, node: Node) -> bool:
         """Whether the queries, the keys and the values all come from it."""
@@ -191,8 +196,12 @@ class _Layer:
                 if is_computed or [*captured.values()].count(term) > 1:
                     continue
                 readers = (other for other in self._form.algebra if any(ref.term is term for ref in other.operands))
-                causes += [Cause(feature, other.origin) for other in readers if other.origin in self._nodes][:1]
-        if any(self._matches("centring")):
+                causes += [
+                    Cause(feature, other.origin, _WAYS_OUT.get(name, _NO_WAY))
+                    for other in readers
+                    if other.origin in self._nodes
+                ][:1]
+        if any(bindings["input"].term.weights != (2,) for bindings in self._matches("average")):
             causes = [cause for cause in causes if cause.feature != _FEATURES["rms_norm"]]
         if not causes:
             return None
@@ -200,7 +209,7 @@ class _Layer:
         return first._replace(feature=" and ".join(dict.fromkeys(cause.feature for cause in [first, *causes])))
 
     def _matches(self, name: str) -> Iterator[Bindings]:
-        matcher, form = Matcher(self._form), self._form
+        matcher, form = self._matcher, self._form
         for node in self._nodes:
             if form.has_value(node.output) and not form.is_move(node) and node in self._inner:
                 outcome = matcher.root(feature_pattern(name), form.value(node.output))

@@ -22,7 +22,7 @@ Edits = Mapping[Node, tuple[str, Tensor]]
 
 
 class Repair:
-    """Looks for a match that holds `anchor`, and that ends at or before `ends`.
+    """Looks for a match that holds `anchor`, and that ends at one of `ends`.
 
     `suspects` are the nodes that may be left out, in order. `shortcuts` only make each attempt quicker.
     """
@@ -32,7 +32,7 @@ class Repair:
         form: NormalForm,
         root: Step,
         anchor: Node,
-        ends: Collection[Node],
+        ends: set[Node],
         suspects: Sequence[Node],
         shortcuts: Edits,
     ) -> None:
@@ -105,15 +105,16 @@ class Repair:
 
     def _first_needed(self, edits: Edits) -> Node | None:
         """None unless the edits give a match. One that only changes a capture may lie outside of it."""
-        if not edits or self._budget <= 0:
+        if not edits or not self._ends or self._budget <= 0:
             return None
         with _edited({**self._shortcuts, **edits}):
             needed = reachable(self._ends, Node.producers)
             nodes = [node for node in self._form.nodes if node in needed]
             self._budget -= len(nodes)
+            last = self._ends - {producer for node in nodes for producer in node.producers()}
             form = NormalForm(
                 nodes,
-                [node.output for node in self._ends],
+                [node.output for node in last],
                 assumed_rank=self._form.shapes.assumed_rank,
                 halves=self._form.halves,
             )
@@ -122,11 +123,7 @@ class Repair:
         return min(inside, key=lambda node: bool(found and form.value(node.output).term in found.given), default=None)
 
     def _match(self, form: NormalForm) -> Occurrence | None:
-        later = {self._anchor}
-        for node in form.nodes:
-            if not later.isdisjoint(node.producers()):
-                later.add(node)
-        findings = search(form, self._root, among=later)
+        findings = search(form, self._root, among=self._ends)
         matches = [*findings.occurrences, *(leak.occurrence for leak in findings.leaks if not leak.is_circular)]
         return next((found for found in matches if self._anchor in found.nodes), None)
 

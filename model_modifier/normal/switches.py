@@ -12,7 +12,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.graph import branching, ops
 from model_modifier.graph.body import SHAPE_READERS, Body, Node, Tensor, reachable
-from model_modifier.graph.control_flow import SWITCHES, before_identities, turns_a_loop, with_new_nodes
+from model_modifier.graph.control_flow import ENTRANCES, SWITCHES, before_identities, turns_a_loop, with_new_nodes
 from model_modifier.graph.inline import Library
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.normal.emit import Builder
@@ -28,14 +28,20 @@ _MOST_ROUNDS = 8
 
 
 def has_switches(body: Body) -> bool:
-    """Quick, and true of every body in which `Folding` would fold something."""
+    """Quick to tell, and false only if `Folding` would find nothing."""
     live, defaults = body.live(), set(default_inputs(body))
     if any(node.op == "RandomUniform" for node in live):
         return True
-    conditions = [condition for node in live if (condition := _condition(node))]
+    varying: set[Node] = set()
+    for node in live:
+        is_given = not node.is_pure and node.constant is None and node not in defaults and node.op not in ENTRANCES
+        if is_given or not varying.isdisjoint(_value_sources(node)):
+            varying.add(node)
+    conditions = [condition for node in live if (condition := _condition(node)) and condition.node not in varying]
+    if not conditions:
+        return False
     behind = body.behind(condition.node for condition in conditions)
-    shapes = infer_shapes(behind, None, ())
-    return not defaults.isdisjoint(behind) or any(map(shapes.has_value, conditions))
+    return not defaults.isdisjoint(behind) or any(map(infer_shapes(behind, None, ()).has_value, conditions))
 
 
 def default_inputs(body: Body) -> dict[Node, Node]:
