@@ -1,6 +1,7 @@
 """A compiled pattern: steps, each with its alternatives, each a tree of expressions."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from model_modifier.match.pattern_pb2 import Capture, Definition
@@ -138,6 +139,11 @@ class Step:
     name: str
     rank: int
     alternatives: list[Alternative] = field(default_factory=list)
+
+    @cached_property
+    def summary(self) -> str:
+        first, *others = self.alternatives
+        return f"`{first.definition.formula}`" + (", or another of its definitions" if others else "")
 
 
 def is_optional(expression: Expression) -> bool:

@@ -82,7 +82,7 @@ class Matcher:
         key = (step, term, slots, scale)
         if key not in self._done:
             # This stands while the step is worked out, so a definition that refers to itself comes to an end.
-            self._done[key] = untouched = Miss(term, f"`{step.name}`", 0, _summary(step))
+            self._done[key] = untouched = Miss(term, f"`{step.name}`", 0, step.summary)
             outcomes = [self._alternative(step, alternative, term, slots, scale) for alternative in step.alternatives]
             self._done[key] = best([untouched, *outcomes])
         return self._done[key]
@@ -263,11 +263,6 @@ _RULES: dict[type, Callable[[Matcher, Any, Ref, float, Definition], Outcome]] = 
     ex.Reduce: Matcher._reduce,
     ex.Op: Matcher._op,
 }
-
-
-def _summary(step: Step) -> str:
-    first, *others = step.alternatives
-    return f"`{first.definition.formula}`" + (", or another of its definitions" if others else "")
 
 
 def _as_product(ref: Ref) -> tuple[list[Weighted], float]:

@@ -105,7 +105,7 @@ class Symbols:
 
     def resolve(self, size: Size) -> Size:
         """`size` in terms of the symbols about which nothing more is known."""
-        if not isinstance(size, Unknown) or not any(symbol in self._equals for symbol in size.symbols):
+        if not isinstance(size, Unknown) or self._equals.keys().isdisjoint(size.symbols):
             return size
         factor, free, pending = size.factor, [], list(size.symbols)
         while pending:
