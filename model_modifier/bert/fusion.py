@@ -21,6 +21,7 @@ from model_modifier.match.search import search_body
 from model_modifier.model.saver import REFERENCE_OPS
 from model_modifier.normal.emit import Emitter, Lengths
 from model_modifier.normal.form import NormalForm
+from model_modifier.op.node import Description
 from model_modifier.op.precision import PrecisionCheck
 from model_modifier.op.settings import Settings
 from model_modifier.rewrite.target import Ledger
@@ -101,7 +102,7 @@ class BertTarget:
             return [None] * len(plans)
         errors: list[float | None] = []
         for plan in plans:
-            op = plan.wired.emit(plan.emitter, plan.wired.description)
+            op = plan.wired.emit(plan.emitter, _without_messages(plan.wired.description))
             others = (output.tensor.node for other in plans if other is not plan for output in other.outputs)
             trial = trial_of(form, plan, plan.replacements(op), others)
             errors.append(self.check.error(trial) if trial.results else None)
@@ -117,6 +118,12 @@ class BertTarget:
             ledger.notes += filter(None, [verdict.note])
         ledger.changes.append(Encoder.of(description, error, verdict.error if verdict else None, plan.graph_precision))
         return plan.wired.emit(plan.emitter, description)
+
+
+def _without_messages(description: Description) -> Description:
+    """They name a function's own tensors, and would make one trial look like several."""
+    checks = [check | {"message": "an assertion of the graph failed"} for check in description.get("checks", ())]
+    return description | {"checks": checks} if checks else description
 
 
 def _commit(body: Body, plans: Sequence[Plan], ops: Sequence[Node]) -> None:

@@ -1,9 +1,7 @@
 """Finds every place in a graph where a pattern matches and can be replaced."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -68,18 +66,6 @@ class Findings:
     """The failed attempt that got furthest."""
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """The analysis makes many objects and frees few, so Python's collector would only walk them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def search_body(body: Body, root: Step) -> tuple[NormalForm, Findings]:
     """A frozen graph may not state the rank of an input. If nothing matches then, the usual ranks are tried."""
     form, findings = search_form(body, root)
@@ -91,7 +77,6 @@ def search_body(body: Body, root: Step) -> tuple[NormalForm, Findings]:
     return form, findings
 
 
-@_without_collection()
 def search_form(
     body: Body,
     root: Step,

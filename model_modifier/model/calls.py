@@ -1,11 +1,13 @@
 """Which nodes a signature runs."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from tensorflow.core.framework.attr_value_pb2 import NameAttrList
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from model_modifier.model.edges import ancestors
+from model_modifier.model.op_defs import op_def
 from model_modifier.model.stored import Graph
 
 
@@ -20,8 +22,17 @@ def top_level_calls(graph: Graph, function: str) -> list[NodeDef]:
 
 def function_attributes(node: NodeDef) -> Iterator[NameAttrList]:
     """Each place at which the node's attributes name a function."""
-    for attr in node.attr.values():
+    plain = _plain_attributes(node.op)
+    for attr in (node.attr[name] for name in node.attr if name not in plain):
         yield from [attr.func] if attr.HasField("func") else attr.list.func
+
+
+@cache
+def _plain_attributes(op: str) -> frozenset[str]:
+    """Those that cannot name a function."""
+    definition = op_def(op)
+    declared = (attr.name for attr in (definition.attr if definition else ()) if "func" not in attr.type)
+    return frozenset({"_output_shapes", *declared})
 
 
 def functions_reached(graph: Graph, nodes: Iterable[NodeDef]) -> set[str]:

@@ -3,7 +3,9 @@
 Each gets a body of its own with its calls inlined, so two that share a function can still read different rows.
 """
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -28,6 +30,18 @@ def serving_entries(graph: Graph) -> list[EntryPoint]:
     return [entry for entry in entry_points(graph) if entry.kind in (Kind.SIGNATURE, Kind.INFERENCE)]
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The analysis makes many objects and few cycles, so Python's collector would only walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class GraphRewriter:
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph = graph
@@ -36,6 +50,7 @@ class GraphRewriter:
         self._new: dict[str, FunctionDef] = {}
         self._plain_branches: set[str] = set()
 
+    @_without_collection()
     def run(self) -> list[tuple[str, Ledger]]:
         """Edits the graph, and says what became of each entry point."""
         entries = serving_entries(self._graph)

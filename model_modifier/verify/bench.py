@@ -29,6 +29,7 @@ class Bench:
         self._samples = Samples(trial, values)
         self._graph = GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
         self._added: dict[bytes, str] = {}
+        self._constants: dict[Hashable, str] = {}
         self._fed: dict[Tensor, str] = {}
         self.original = self._copy({})
         self.replaced = self._copy(trial.replacements)
@@ -98,6 +99,8 @@ class Bench:
 
     def _computed(self, tensor: Tensor, inputs: list[str]) -> str:
         node = tensor.node
+        if node.op == "Identity":
+            return inputs[0]
         if node.constant is not None:
             return self._constant(tf.make_ndarray(node.constant), tensor.dtype)
         stored = NodeDef(op=node.op, attr=node.attributes())
@@ -127,9 +130,13 @@ class Bench:
         return tf.float32.as_datatype_enum if dtype in self._form.halves else dtype
 
     def _constant(self, value: object, dtype: int | tf.DType) -> str:
-        dtype = self._widened(tf.as_dtype(dtype).as_datatype_enum)
-        proto = tf.make_tensor_proto(np.array(value, tf.as_dtype(dtype).as_numpy_dtype))
-        return self._add(NodeDef(op="Const", attr={"dtype": {"type": proto.dtype}, "value": {"tensor": proto}}))
+        array = np.array(value, tf.as_dtype(self._widened(tf.as_dtype(dtype).as_datatype_enum)).as_numpy_dtype)
+        key = (array.dtype, array.shape, tuple(array.flat))
+        if key not in self._constants:
+            proto = tf.make_tensor_proto(array)
+            stored = NodeDef(op="Const", attr={"dtype": {"type": proto.dtype}, "value": {"tensor": proto}})
+            self._constants[key] = self._add(stored)
+        return self._constants[key]
 
     def _dimensions(self, tensor: Tensor, dtype: int | tf.DType = tf.int32) -> str:
         return self._constant(self._samples.shape(self._form.shapes.shape(tensor)), dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from model_modifier.errors import RefusalError
 from model_modifier.normal.form import HALF_ROUNDING
@@ -25,6 +26,8 @@ class NumericCheck:
     def __init__(self, values: StoredValues) -> None:
         self.values = values
         self._errors: dict[Hashable, float] = {}
+        self._session: tf.compat.v1.Session | None = None
+        """The last one stays open, so that the next op finds its weights packed."""
 
     def error(self, trial: Trial) -> float:
         """The largest difference from the original, as a share of the result's largest element. Refuses a large one."""
@@ -32,7 +35,9 @@ class NumericCheck:
         key = bench.fingerprint()
         if key not in self._errors:
             try:
-                self._errors[key] = _measure(bench, trial)
+                session = bench.session()
+                self._errors[key] = _measure(bench, trial, session)
+                self._session = session
             except REJECTIONS as error:
                 cause = str(getattr(error, "message", error)).strip()[:500]
                 raise RefusalError(
@@ -42,14 +47,13 @@ class NumericCheck:
         return self._errors[key]
 
 
-def _measure(bench: Bench, trial: Trial) -> float:
+def _measure(bench: Bench, trial: Trial, session: tf.compat.v1.Session) -> float:
     feeds, allowed = bench.feeds(), max([TOLERANCE, *(_ROUNDINGS * HALF_ROUNDING[half] for half in trial.form.halves)])
-    with bench.session() as session:
-        expected, actual = session.run([bench.original, bench.replaced], feeds)
-        error = _largest_error(expected, actual)
-        if error > allowed:
-            nudged = session.run(bench.original, {name: _nudged(array) for name, array in feeds.items()})
-            allowed = max(allowed, min(10 * _largest_error(expected, nudged), WIDEST_TOLERANCE))
+    expected, actual = session.run([bench.original, bench.replaced], feeds)
+    error = _largest_error(expected, actual)
+    if error > allowed:
+        nudged = session.run(bench.original, {name: _nudged(array) for name, array in feeds.items()})
+        allowed = max(allowed, min(10 * _largest_error(expected, nudged), WIDEST_TOLERANCE))
     if error > allowed:
         raise RefusalError(
             f"The replacement of {trial.results[0].node} differs from the original by {error:.3g} of the result's "

@@ -9,27 +9,14 @@ from model_modifier.replace import replace
 from tests.exporters.judge import InSession, assert_same_answers, fused_runs, masks, nodes_of
 from tests.fixtures.archives import unpack
 
-LIBRARIES = [
-    "bert4keras_0_7_classifier",
-    "bert4keras_0_7_unilm",
-    "bert4keras_albert",
-    "bert4keras_classifier",
-    "bert4keras_electra",
-    "bert4keras_lm",
-    "bert4keras_unilm",
-    "google_albert",
-    "google_dropout_switch",
-    "google_keep_probability",
-    "google_quantised",
-    "keras_bert_classifier",
-    "keras_bert_pretraining",
-    "onnx2tf_bert",
-    "onnx2tf_distilbert",
-    "onnx_tf_bert",
-    "onnx_tf_bert_static",
-    "onnx_tf_distilbert",
-    "opennmt",
-    "tensor2tensor",
+QUICK = [
+    *("bert4keras_0_7_unilm", "bert4keras_classifier", "google_dropout_switch", "google_quantised"),
+    *("keras_bert_classifier", "onnx2tf_bert", "onnx_tf_bert", "opennmt", "tensor2tensor"),
+]
+VARIANTS = [
+    *("bert4keras_0_7_classifier", "bert4keras_albert", "bert4keras_electra", "bert4keras_lm", "bert4keras_unilm"),
+    *("google_albert", "google_keep_probability", "keras_bert_pretraining"),
+    *("onnx2tf_distilbert", "onnx_tf_bert_static", "onnx_tf_distilbert"),
 ]
 
 
@@ -40,7 +27,7 @@ def padded(specs, mask):
     return {name: mask if "mask" in name else segments if re.search("segment|type", name) else ids for name in specs}
 
 
-@pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS)])
 def test_a_librarys_encoder_fuses_whole_also_when_compact(name, tmp_path):
     original = unpack(name, tmp_path)
     before = InSession(original)

@@ -128,7 +128,7 @@ def test_mixed_precision_fuses_whole(policy, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("class_name", "feature"), [("TFRoFormerModel", "rotary positions"), slow("TFConvBertModel", "of another kind")]
+    ("class_name", "feature"), [("TFRoFormerModel", "of another kind"), slow("TFConvBertModel", "of another kind")]
 )
 def test_another_kind_of_attention_is_refused(class_name, feature, tmp_path):
     model = build(class_name, **TEXT | {"num_attention_heads": 4, "embedding_size": 24})

@@ -156,14 +156,13 @@ FUSED = {
     "heads strided in the keys",
     "heads merged strided",
     "values are the keys",
-    "masked sublayer",
     "scale of one plus gamma",
 }
 """The op can compute these. All others are refused."""
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_a_look_alike_is_fused_exactly_or_refused(name, tmp_path):
+def test_a_look_alike_is_fused_exactly_or_refused(name, tmp_path, no_repairs):
     def small_weights(weight, ids, mask):
         def scaled(weight_name, *shape):
             value = weight(weight_name, *shape)

@@ -68,6 +68,6 @@ def is_fused(seed, tmp_path):
 
 
 @pytest.mark.parametrize("third", range(3))
-def test_mutants_keep_their_answers_or_are_refused(third, tmp_path):
+def test_mutants_keep_their_answers_or_are_refused(third, tmp_path, no_repairs):
     outcomes = [is_fused(seed, tmp_path / str(seed)) for seed in seeds(60)[third::3]]
     assert 0.3 <= np.mean(outcomes) <= 0.8

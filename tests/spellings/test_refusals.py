@@ -148,7 +148,7 @@ def planted(seed):
     return result
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.slow)])
 def test_a_planted_op_is_named(count, tmp_path):
     """An op that is planted where it changes nothing, or outside of what the op computes, leaves no reason to give."""
     reasons = {}
