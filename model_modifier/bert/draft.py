@@ -48,7 +48,7 @@ class Operand:
 
 def _as_read(form: NormalForm, weight: Tensor) -> Tensor:
     """The last of the names under which a weight is handed on, so that a session can feed it by any of them."""
-    while len(readers := form.readers.get(weight, ())) == 1 and readers[0].op == "Identity" and not readers[0].is_fed:
+    while len(readers := form.readers.get(weight, [])) == 1 and readers[0].op == "Identity" and not readers[0].is_fed:
         weight = readers[0].output
     return weight
 

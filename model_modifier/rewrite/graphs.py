@@ -56,6 +56,10 @@ class GraphRewriter:
         entries = serving_entries(self._graph)
         if not entries:
             return []
+        if entries[0].function is not None:
+            # A signature often calls a trace that equals another entry point, and then needs no analysis of its own.
+            merge_duplicates(self._graph)
+            self._library = Library(self._graph)
         ledgers = self._top_level(entries) if entries[0].function is None else self._functions(entries)
         install(self._graph, self._new)
         if any(ledger.changes for _, ledger in ledgers):
