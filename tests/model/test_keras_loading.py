@@ -151,5 +151,15 @@ def test_a_class_that_keras_knows_runs_the_op(tmp_path):
 
     model = Subclassed()
     call(model)
-    _, fused = fuse(model, tmp_path)
+    original, fused = fuse(model, tmp_path)
     assert_agree(call, model, tf_keras.models.load_model(fused, {"Subclassed": Subclassed}), runs_op=True)
+
+    # Without the class, Keras calls the traces, as it does for the original.
+    assert_agree(call, *(tf_keras.models.load_model(path) for path in (original, fused)), runs_op=True)
+
+
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
+@pytest.mark.parametrize("name", ["again.keras", "again.h5"])
+def test_the_formats_without_a_graph_hold_the_original_layers(name, loaded, tmp_path):
+    loaded[1].save(tmp_path / name)
+    assert_agree(call, loaded[0], tf_keras.models.load_model(tmp_path / name), runs_op=False)
