@@ -96,8 +96,7 @@ class QueryBlock {
                              hn::Mul(lanes_.At(lane), hn::Set(di, static_cast<int32_t>(mask.query_stride))));
     };
     alignas(64) float for_all_keys[kQueries];
-    for (size_t lane = 0; !mask.key_stride && lane < kQueries; lane += kLanes)
-      Store(gather(head, lane), for_all_keys + lane);
+    for (size_t lane = 0; lane < kQueries; lane += kLanes) Store(gather(head, lane), for_all_keys + lane);
     apply([&](const float* column, size_t lane) {
       return !mask.key_stride        ? Load(for_all_keys + lane)
              : mask.query_stride < 0 ? lanes_.Backwards(df, column, lane)
