@@ -20,20 +20,20 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // such as -inf and the lowest float then outweigh its key.
 constexpr float kUnboundedRow = 1e24f, kUnboundedGap = 1e30f;
 
+// A mask by distance that takes off no more than this is a bias, as ALiBi is on the longest input.
+constexpr float kDeepestBias = 1e5;
+
 bool VariesByQuery(const MaskSet& set) {
-  return std::ranges::any_of(set.masks, [](const Mask& mask) {
-    return mask.kind != MaskKind::kGate && (mask.query_stride || !mask.window.is_open());
-  });
+  return std::ranges::any_of(set.masks, [](const Mask& mask) { return mask.query_stride || !mask.window.is_open(); });
 }
 
-// What a mask whose formula gives `m` makes of a score.
+// What a mask whose formula gives `m`, and that is no gate, makes of a score.
 float Masked(const Mask& mask, float m, float score) {
   const float scaled = mask.value * m;
   if (mask.kind == MaskKind::kAdd) return score + scaled;
   if (mask.kind == MaskKind::kSelect) return m == 0 ? mask.value : score;
   // A score that is amplified has no known bound. NaN compares as never masked.
-  if (mask.kind == MaskKind::kMultiply) return score * (std::abs(scaled) <= 1 ? scaled : std::nanf(""));
-  return score;
+  return score * (std::abs(scaled) <= 1 ? scaled : std::nanf(""));
 }
 
 // What the masks make of a score of 0, for the keys in a window about one query.
@@ -67,25 +67,31 @@ class Offsets {
   ptrdiff_t first_ = 0, end_ = 0;
 };
 
-// Upper bound on what the masks make of a score of 0 outside the window of one of them, or NaN.
+// The largest function(m) over all that a mask's formula gives, or NaN if one is.
+template <class Function>
+float Largest(const Mask& mask, size_t heads, size_t length, const Function& function) {
+  float largest = -kInfinity;
+  // The first and the last query have all distances between them.
+  const size_t step = mask.query_stride < 0 ? std::max<size_t>(length - 1, 1) : mask.query_stride ? 1 : length;
+  for (size_t head = 0; head < (mask.head_stride ? heads : 1); ++head) {
+    for (ptrdiff_t query = 0; query < static_cast<ptrdiff_t>(length); query += step) {
+      const float* row = mask.data + head * mask.head_stride + query * mask.query_stride;
+      for (size_t key = 0; key < (mask.key_stride ? length : 1); ++key) {
+        const float value = function(row[key * mask.key_stride]);
+        if (value > largest || std::isnan(value)) largest = value;
+      }
+    }
+  }
+  return largest;
+}
+
+// Upper bound on what the masks, of which none multiplies, make of a score of 0 outside the window of one of them.
 float OffsetOutside(const MaskSet& set, const Mask& windowed, size_t length) {
   float offset = 0;
   for (const Mask& mask : set.masks) {
-    if (mask.kind == MaskKind::kMultiply) return std::nanf("");
-    if (mask.kind == MaskKind::kGate) continue;
-    float most = mask.window.is_open() ? -kInfinity : Masked(mask, mask.outside, offset);
-    // The first and the last query have all distances between them.
-    const size_t step = mask.query_stride < 0 ? length - 1 : mask.query_stride ? 1 : length;
-    for (size_t head = 0; &mask != &windowed && head < (mask.head_stride ? set.heads : 1); ++head) {
-      for (ptrdiff_t query = 0; query < static_cast<ptrdiff_t>(length); query += step) {
-        const float* row = mask.data + head * mask.head_stride + query * mask.query_stride;
-        for (size_t key = 0; key < (mask.key_stride ? length : 1); ++key) {
-          const float masked = Masked(mask, row[key * mask.key_stride], offset);
-          if (masked > most || std::isnan(masked)) most = masked;
-        }
-      }
-    }
-    offset = most;
+    const auto masked = [&](float m) { return Masked(mask, m, offset); };
+    const float outside = mask.window.is_open() ? -kInfinity : masked(mask.outside);
+    offset = &mask == &windowed ? outside : std::max(Largest(mask, set.heads, length, masked), outside);
   }
   return offset;
 }
@@ -107,26 +113,38 @@ float LargestEmbedding(const Call& call, const Embeddings& embeddings, std::span
 
 }  // namespace
 
-Reach FindReach(const MaskSet& set, size_t length) {
-  Reach reach{.window = {}, .offset = -kInfinity};
+MaskOutline OutlineOf(const MaskSet& set, size_t length) {
+  MaskOutline outline{.masks = {}, .bias = 0, .reach = {}, .beyond = -kInfinity};
+  const bool multiplies = std::ranges::count(set.masks, MaskKind::kMultiply, &Mask::kind);
   for (const Mask& mask : set.masks) {
-    if (mask.window.is_open() || mask.kind == MaskKind::kGate) continue;
-    const float offset = OffsetOutside(set, mask, length);
-    if (!(offset < -kMaskedGap)) continue;
-    reach = {
-        .window = {std::min(reach.window.before, mask.window.before), std::min(reach.window.after, mask.window.after)},
-        .offset = std::max(reach.offset, offset)};
+    const auto most = [&](float sign) {
+      return Largest(mask, set.heads, length, [&](float m) { return sign * mask.value * m; });
+    };
+    if (!multiplies && mask.kind == MaskKind::kAdd && mask.query_stride < 0 && mask.window.is_open() &&
+        most(-1) < kDeepestBias) {
+      outline.bias += std::max(most(1), 0.0f);
+    } else if (mask.kind != MaskKind::kGate) {
+      outline.masks.masks.push_back(mask);
+      if (mask.head_stride) outline.masks.heads = set.heads;
+    }
   }
-  return reach;
+  for (const Mask& mask : outline.masks.masks) {
+    if (multiplies || mask.window.is_open()) continue;
+    const float offset = OffsetOutside(outline.masks, mask, length);
+    if (!(offset < -kMaskedGap)) continue;
+    outline.reach = {std::min(outline.reach.before, mask.window.before),
+                     std::min(outline.reach.after, mask.window.after)};
+    outline.beyond = std::max(outline.beyond, offset);
+  }
+  return outline;
 }
 
-Flags UnmaskedKeys(const SequenceMasks& masks, std::span<const Reach> reaches, size_t length) {
+Flags UnmaskedKeys(std::span<const MaskOutline> outlines, size_t length) {
   Flags unmasked(length);
   Offsets offsets(length);
-  for (size_t i = 0; i < masks.sets.size(); ++i) {
-    const MaskSet& set = masks.sets[i];
+  for (const auto& [set, bias, reach, beyond] : outlines) {
     for (size_t row = 0, rows = set.heads * (VariesByQuery(set) ? length : 1); row < rows; ++row) {
-      offsets.Find(set, row % set.heads, row / set.heads, reaches[i].window);
+      offsets.Find(set, row % set.heads, row / set.heads, reach);
       for (const ptrdiff_t key : offsets.keys()) unmasked[key] |= !(offsets[key] < -kMaskedGap);
     }
   }
@@ -141,10 +159,9 @@ float MaskedGap(const Description& description) {
                                                                                                   : kUnboundedGap;
 }
 
-DroppedKeys DropMaskedKeys(const SequenceMasks& masks, std::span<const Reach> reaches, float gap, const Flags& read) {
+DroppedKeys DropMaskedKeys(std::span<const MaskOutline> outlines, float gap, const Flags& read) {
   const size_t length = read.size();
-  DroppedKeys dropped{.positions = {},
-                      .offsets = std::vector(masks.sets.size(), std::vector<float>(length, -kInfinity))};
+  DroppedKeys dropped{.positions = {}, .offsets = std::vector(outlines.size(), std::vector<float>(length, -kInfinity))};
   Flags attended(length);
   size_t unattended = length;
   Offsets offsets(length);
@@ -153,13 +170,14 @@ DroppedKeys DropMaskedKeys(const SequenceMasks& masks, std::span<const Reach> re
     if (read[position]) pending.push_back(static_cast<int32_t>(position));
   }
   // Marks the keys that a query attends to, and returns the largest offset among the rest.
-  const auto visit = [&](const MaskSet& set, const Reach& reach, size_t query) {
+  const auto visit = [&](const MaskOutline& outline, size_t query) {
+    const auto& [set, bias, reach, beyond] = outline;
     float largest = -kInfinity;
     for (size_t head = 0; head < set.heads; ++head) {
-      offsets.Find(set, head, query, reach.window);
+      offsets.Find(set, head, query, reach);
       float best = offsets.Best();
-      if (reach.offset < best - gap) {
-        largest = std::max(largest, reach.offset);
+      if (beyond < best - gap) {
+        largest = std::max(largest, beyond);
       } else {
         offsets.Find(set, head, query, Window{});
         best = offsets.Best();
@@ -173,16 +191,16 @@ DroppedKeys DropMaskedKeys(const SequenceMasks& masks, std::span<const Reach> re
         }
       }
     }
-    return largest;
+    return largest + bias;
   };
   for (bool is_first = true; !pending.empty() && unattended > 0; is_first = false) {
     const size_t query = pending.back();
     pending.pop_back();
-    for (size_t i = 0; i < masks.sets.size(); ++i) {
-      if (VariesByQuery(masks.sets[i])) {
-        dropped.offsets[i][query] = visit(masks.sets[i], reaches[i], query);
+    for (size_t i = 0; i < outlines.size(); ++i) {
+      if (VariesByQuery(outlines[i].masks)) {
+        dropped.offsets[i][query] = visit(outlines[i], query);
       } else if (is_first) {
-        std::ranges::fill(dropped.offsets[i], visit(masks.sets[i], reaches[i], query));
+        std::ranges::fill(dropped.offsets[i], visit(outlines[i], query));
       }
     }
   }
@@ -239,12 +257,12 @@ bool MaskedKeyProof::ScoreBound::IsNegligible(float offset, const Attention& att
   return std::isnan(norm) || offset + (slope * norm + base) < attention.best_scores[query] - kNegligibleScore;
 }
 
-std::pair<size_t, size_t> MaskedKeyProof::QueriesInDoubt(size_t layer, const Reach& reach,
+std::pair<size_t, size_t> MaskedKeyProof::QueriesInDoubt(size_t layer, const MaskOutline& outline,
                                                          const Attention& attention) const {
   const ScoreBound bound = BoundScores(layer, attention.head);
   size_t first = 0, end = attention.query_count;
-  while (first < end && bound.IsNegligible(reach.offset, attention, first)) ++first;
-  while (first < end && bound.IsNegligible(reach.offset, attention, end - 1)) --end;
+  while (first < end && bound.IsNegligible(outline.beyond + outline.bias, attention, first)) ++first;
+  while (first < end && bound.IsNegligible(outline.beyond + outline.bias, attention, end - 1)) --end;
   return {first, end - first};
 }
 

@@ -19,15 +19,17 @@ namespace model_modifier {
 
 using Flags = std::vector<char>;
 
-// The keys that the queries of a mask set may attend to, and the most that the masks add to the score of any other.
-struct Reach {
-  Window window;
-  float offset;
+// What of a mask set bears on the guess.
+struct MaskOutline {
+  MaskSet masks;  // without its position biases, which would only make the guess take heads · length² steps
+  float bias;     // the most that those add
+  Window reach;   // the keys that a query may attend to
+  float beyond;   // the most that `masks` add to the score of any other
 };
-Reach FindReach(const MaskSet& set, size_t length);
+MaskOutline OutlineOf(const MaskSet& set, size_t length);
 
-// The positions that are not masked for some query. `reaches` has one for each mask set.
-Flags UnmaskedKeys(const SequenceMasks& masks, std::span<const Reach> reaches, size_t length);
+// The positions that are not masked for some query, in some mask set.
+Flags UnmaskedKeys(std::span<const MaskOutline> outlines, size_t length);
 
 // How far below another the masks must put a key for it to be dropped. That is more where no norm bounds the keys.
 float MaskedGap(const Description& description);
@@ -39,7 +41,7 @@ struct DroppedKeys {
 };
 
 // Keeps what the read rows attend to, directly or through other rows.
-DroppedKeys DropMaskedKeys(const SequenceMasks& masks, std::span<const Reach> reaches, float gap, const Flags& read);
+DroppedKeys DropMaskedKeys(std::span<const MaskOutline> outlines, float gap, const Flags& read);
 
 class MaskedKeyProof {
  public:
@@ -49,7 +51,7 @@ class MaskedKeyProof {
 
   // In both, `attention` has been computed, and has reported its queries' best scores and norms.
   // The queries from the first to the last that a key beyond their reach might matter to, as first and count.
-  std::pair<size_t, size_t> QueriesInDoubt(size_t layer, const Reach& reach, const Attention& attention) const;
+  std::pair<size_t, size_t> QueriesInDoubt(size_t layer, const MaskOutline& outline, const Attention& attention) const;
   bool Holds(size_t layer, const DroppedKeys& dropped, const Attention& attention) const;
 
  private:

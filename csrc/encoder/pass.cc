@@ -176,8 +176,8 @@ bool Pass::Attend(const MaskedKeyProof& proof) {
 
 bool Pass::AttendWithHead(const MaskedKeyProof& proof, const Segment& queries, size_t head, size_t worker) const {
   const SequencePlan& plan = plans_[queries.plan];
-  const Reach& reach = plan.reaches[layer().mask_set];
-  const bool drops_keys = !plan.dropped.positions.empty(), skips_keys = !reach.window.is_open();
+  const MaskOutline& outline = plan.outlines[layer().mask_set];
+  const bool drops_keys = !plan.dropped.positions.empty(), skips_keys = !outline.reach.is_open();
   float *best_scores = scratch_[worker], *query_norms = best_scores + Padded(queries.count);
   const auto attend = [&](size_t first, size_t count, Window window) {
     Attention attention =
@@ -188,9 +188,9 @@ bool Pass::AttendWithHead(const MaskedKeyProof& proof, const Segment& queries, s
     kernels_.attend[static_cast<size_t>(layer().precision)](attention);
     return attention;
   };
-  const Attention attention = attend(0, queries.count, reach.window);
+  const Attention attention = attend(0, queries.count, outline.reach);
   if (skips_keys) {
-    if (const auto [first, count] = proof.QueriesInDoubt(index_, reach, attention); count)
+    if (const auto [first, count] = proof.QueriesInDoubt(index_, outline, attention); count)
       attend(first, count, Window{});
   }
   return !drops_keys || proof.Holds(index_, plan.dropped, attention);
@@ -293,7 +293,7 @@ std::vector<size_t> Pass::TokensLeftOutAsKeys() const {
       for (const int32_t position : positions) tokens.push_back(plan.sequence * call_.inputs.length + position);
     };
     add(plan.dropped.positions);
-    if (!plan.reaches[call_.description.layers[0].mask_set].window.is_open()) add(plan.keys);
+    if (!plan.outlines[call_.description.layers[0].mask_set].reach.is_open()) add(plan.keys);
   }
   return tokens;
 }

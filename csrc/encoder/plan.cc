@@ -54,7 +54,7 @@ Flags Planner::ReadRows(const SequencePlan& plan, Evaluator& evaluator) const {
   const Description& description = call_.description;
   const size_t length = call_.inputs.length, sequence = plan.sequence;
   if (all_rows_are_read_) return Flags(length, true);
-  Flags read = description.rows_are_known ? Flags(length) : UnmaskedKeys(plan.masks, plan.reaches, length);
+  Flags read = description.rows_are_known ? Flags(length) : UnmaskedKeys(plan.outlines, length);
   read[0] |= description.first_row_is_read;
   for (const Formula& mask : description.row_masks) {
     const std::span<const double> values = evaluator.Row(mask, sequence);
@@ -73,7 +73,7 @@ SequencePlan Planner::Plan(size_t sequence) const {
   if (length == 0) return plan;
   Evaluator evaluator(call_.inputs);
   plan.masks = masks_.Of(sequence, evaluator);
-  for (const MaskSet& set : plan.masks.sets) plan.reaches.push_back(FindReach(set, length));
+  for (const MaskSet& set : plan.masks.sets) plan.outlines.push_back(OutlineOf(set, length));
   for (const Formula& factor : call_.description.row_factors) {
     const std::span<const double> values = evaluator.Row(factor, sequence);
     plan.row_factors.emplace_back(values.begin(), values.end());
@@ -81,7 +81,7 @@ SequencePlan Planner::Plan(size_t sequence) const {
   const Flags read = ReadRows(plan, evaluator);
   if (std::ranges::count(read, 0) == std::ssize(read)) return plan;
 
-  plan.dropped = DropMaskedKeys(plan.masks, plan.reaches, masked_gap_, read);
+  plan.dropped = DropMaskedKeys(plan.outlines, masked_gap_, read);
   plan.read.reserve(length), plan.keys.reserve(length);
   auto dropped = plan.dropped.positions.begin();
   for (int32_t position = 0; position < std::ssize(read); ++position) {

@@ -8,7 +8,7 @@ namespace model_modifier {
 struct SequencePlan {
   size_t sequence;
   SequenceMasks masks;
-  std::vector<Reach> reaches;                   // by mask set
+  std::vector<MaskOutline> outlines;            // by mask set
   std::vector<std::vector<float>> row_factors;  // as in Description::row_factors, by position
   // Ascending positions. Keys are attended to; others are only read.
   std::vector<int32_t> keys, others, read;

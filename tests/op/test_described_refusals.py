@@ -22,6 +22,15 @@ def example():
     bias = op("lookup", op("abs", {"position": "distance"}), table=model.view(9, 3), rows=9)
     model.description["masks"].append({"kind": "add", "value": 1, "formula": bias})
     model.description["layers"][1]["attention"] |= {"masks": [0, 1], "row_factor": KEEP}
+    model.description["masks"][0]["window"] = {"before": 2, "after": 3, "outside": 1}
+    attention, feed_forward = model.description["layers"][0].values()
+    attention |= {
+        "key_value_heads": 1,
+        "key_norm": model.norm(3, 5) | {"kind": "rms", "scale_offset": 1},
+        "rotary": {"layout": "halves", "size": 4, "frequencies": model.view(2)},
+        "relative": {"rows": 70, "queries": {"table": model.view(70, 3, 5), "index": bias["of"][0], "scale": 1}},
+    }
+    feed_forward |= {"gate": model.dense([20], [70]), "output_norm": model.norm(), "layer_scale": model.view(20)}
     model.description |= {
         "checks": [{"holds": op("not_equal", IDS, 77), "message": "no 77, please"}],
         "head": [

@@ -35,6 +35,7 @@ class Mixed(Described):
             windowed({"kind": "add", "value": -0.1, "formula": op("abs", DISTANCE)}, 20, before=3, after=after),
             PADDED_QUERIES,
             windowed({"kind": "gate", "value": 1, "formula": KEEP}, 0.5, after=2),
+            {"kind": "add", "value": 0.05, "formula": DISTANCE},
         ]
         self.description |= {
             "embeddings": {"size": self.hidden, "lookups": [self.lookup(self.words, IDS)]},
@@ -75,7 +76,7 @@ class Mixed(Described):
     def drawn_layer(self):
         shared, size, hidden = self.pick(1, 2), self.pick(6, 17, 36, 64), [self.hidden]
         heads, wide = shared * self.pick(1, 2, 3), self.pick(30, 256, 330, 600)
-        masks = self.pick([0], [1], [2], [0, 3], [3, 2], [4, 0], [1, 5], [1, 6])
+        masks = self.pick([0], [1], [2], [0, 3], [3, 2], [4, 0], [1, 5], [1, 6], [7, 0], [1, 7])
         layer = self.layer(heads, size, wide, self.pick("gelu", "silu"), ([], []), masks)
         layer["attention"] |= {name: self.dense(hidden, [shared, size]) for name in ("key", "value")}
         layer["attention"] |= {"key_value_heads": shared} | self.some(
@@ -146,7 +147,7 @@ def test_a_query_whose_keys_are_all_masked_attends_to_every_key(mask):
     assert_matches(model, inputs)
 
 
-@pytest.mark.parametrize("large", ["query", "relative keys", "relative queries", "rotary", "key_norm"])
+@pytest.mark.parametrize("large", ["query", "relative keys", "relative queries", "rotary", "key_norm", "bias"])
 @pytest.mark.parametrize("left_out", ["dropped", "skipped"])
 def test_a_key_whose_score_beats_its_mask_still_counts(large, left_out):
     mask = {"kind": "add", "value": -1e4, "formula": op("subtract", 1, KEEP)}
@@ -155,6 +156,9 @@ def test_a_key_whose_score_beats_its_mask_still_counts(large, left_out):
     attention, far = layer["attention"], op("equal", DISTANCE, 40)
     if large == "query":
         attention["scale"] = 1e5
+    elif large == "bias":
+        model.description["masks"].append({"kind": "add", "value": 2e4, "formula": far})
+        attention["masks"].append(1)
     elif large == "key_norm":
         attention["key_norm"] = {"epsilon": 0, "scale": model.view(3, 5, mean=1e5)}
     elif large == "rotary":
