@@ -34,7 +34,7 @@ class Embeddings:
         if draft is None or self._is_read_elsewhere(layer):
             return None
         # The op takes the batch's shape from the ids.
-        needed = {axis for axis, size in self._formulas.sizes.items() if size != 1}
+        needed = set(self._formulas.sizes)
         return draft if any(needed <= set(ids.axes) for ids in parts_of(draft["lookups"], Operand)) else None
 
     def _chain(self, ref: Ref, room: int) -> Draft | None:

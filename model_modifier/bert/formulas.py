@@ -87,6 +87,8 @@ class Formulas:
             if ref.term.op != LEAF and self.form.home(ref.term) is None:
                 raise UnsupportedError("the graph holds no tensor with that value")
             tensor, axes = self._laid_out(ref)
+            if axes == (None, "token") and self.sizes["batch"] == 1:
+                axes = ("batch", "token")
             if tensor.dtype not in _INPUT_TYPES:
                 tensor = self.emitter.cast(tensor, FLOAT if tf.as_dtype(tensor.dtype).is_floating else INT32)
             self._operands[ref] = Operand(tensor, axes, ref.term, ref.axes)

@@ -214,7 +214,7 @@ MALFORMED = {
     "wrong inputs": ('input: "x"', 'input: ["x", "x"]', "does not accept its target"),
     "wrong attribute": ('placeholder: "slope"', 's: "steep"', "does not accept its target"),
     "wrong arithmetic": ('placeholder: "slope"', "f: 0.9", "differs from the original"),
-    "not a layer": ("LeakyRelu", "BertOp", "sixteen parameters"),
+    "not a layer": ("LeakyRelu", "BertOp", "a layer's input and its parameters"),
     "an op with effects": ('"LeakyRelu"', '"WriteFile"', "only compute"),
 }
 

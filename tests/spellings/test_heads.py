@@ -100,11 +100,11 @@ def test_a_mask_that_weights_channels_is_not_taken_for_one_of_rows(tmp_path):
     assert_fuses(encoder, tmp_path, [1], shape=(None, 8))
 
 
-def test_a_second_encoder_that_attends_to_padding_gets_it(tmp_path):
+def test_a_second_layer_that_attends_to_padding_gets_it(tmp_path):
     def probabilities(self, scores):
         return Encoder.probabilities(self, scores) if self.index == 0 else tf.nn.softmax(scores)
 
-    assert_fuses(changed(Spelling(head="masked mean"), probabilities=probabilities), tmp_path, [1, 1])
+    assert_fuses(changed(Spelling(head="masked mean"), probabilities=probabilities), tmp_path, [2])
 
 
 def test_rows_that_are_stored_in_a_variable_are_read(tmp_path):

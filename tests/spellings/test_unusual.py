@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.exporters.judge import InSession, assert_same_answers, feed, fused_runs, masks, nodes_of
+from model_modifier.replace import replace as replace_model
+from tests.exporters.judge import InSession, assert_same_answers, descriptions, feed, fused_runs, masks, nodes_of
 from tests.spellings.checks import assert_agree, assert_fuses, changed, fuse, seeds
 from tests.spellings.encoder import Encoder, Spelling
 from tests.spellings.parts import dims
@@ -91,7 +92,15 @@ def test_a_batch_of_one_fuses(seed, tmp_path):
     fused = fuse(original, static_shape=(1, 8) if pinned else None)
 
     assert fused_runs(fused) == [1]
+    assert "embeddings" in descriptions(fused)[0]
     assert_same_answers(InSession(original), InSession(fused), {name: mask[1:2] for name, mask in masks(8).items()})
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 1)])
+def test_a_fixed_length_of_one_fuses(shape, tmp_path):
+    original = save_frozen(Encoder(ONE_LAYER), tmp_path, shape)
+    replace_model(original, tmp_path / "fused.pb")
+    assert_same_answers(InSession(original), InSession(tmp_path / "fused.pb"), {"one token": np.ones(shape, int)})
 
 
 @pytest.mark.parametrize("compact", [False, True])
