@@ -21,6 +21,7 @@ class Peers:
 
 
 ENGINE_PEERS = Peers("benchmark-env", REPOSITORY / "benchmarks" / "requirements.txt")
+TRACING = Peers("tracing-env", REPOSITORY / "benchmarks" / "tracing-requirements.txt")
 SERVER_PEERS = Peers("serving-env", REPOSITORY / "benchmarks" / "serving" / "requirements.txt")
 
 NO_TELEMETRY = {

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import pickle
 import shutil
 import sys
@@ -16,10 +17,14 @@ import model_modifier
 from benchmarks import environment
 from benchmarks.engines import COMPACT, FUSED, OURS, STANDALONE, Contestant, Engine
 from benchmarks.environment import Peers
+from benchmarks.made_up import deberta_v3_base
 from benchmarks.protocol import Batch, Conversion, Head, Precision
 from benchmarks.stretch import stretched
+from benchmarks.workloads import DEFAULT_WORKLOADS
 from model_modifier import hub
+from model_modifier.errors import RefusalError
 from model_modifier.export.cache import cache_folder
+from model_modifier.export.pytorch import PYTHON_VARIABLE, has_pytorch
 from model_modifier.model import entry_points, read_model
 from model_modifier.replace import replace
 
@@ -31,16 +36,32 @@ class Model:
     exported_head: str | None = None
     """The head to ask the exporter for, where it is not the checkpoint's own."""
     stretched_to: int | None = None
+    made_up: Callable[[], Path] | None = None
+    """Makes a checkpoint with random weights to stand for `source`."""
+    route: str | None = None
+    workloads: tuple[str, ...] = DEFAULT_WORKLOADS
+    unable: tuple[str, ...] = ()
+    """The engines that cannot run it."""
 
     @property
     def checkpoint(self) -> str:
+        if self.made_up:
+            return str(self.made_up())
         return str(stretched(self.source, self.stretched_to)) if self.stretched_to else self.source
 
     def export(self, frozen: bool = False) -> Path:
         pooling = "mean" if self.head == "mean" else None
-        return hub.export(self.checkpoint, variant=hub.Variant(self.exported_head, pooling, frozen)).resolve()
+        variant = hub.Variant(self.exported_head, pooling, frozen, route=self.route)
+        try:
+            return hub.export(self.checkpoint, variant=variant).resolve()
+        except RefusalError as error:
+            if has_pytorch() or PYTHON_VARIABLE not in str(error):
+                raise
+        os.environ[PYTHON_VARIABLE] = str(environment.peers_python(environment.TRACING))
+        return self.export(frozen)
 
 
+_NO_CT2 = ("ctranslate2",)
 MODELS = {
     "bert-base": Model("google-bert/bert-base-uncased", "classifier", "classification"),
     "distilbert": Model("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classifier"),
@@ -49,6 +70,21 @@ MODELS = {
     "roberta": Model("FacebookAI/roberta-base", "classifier", "classification"),
     "bert-large": Model("google-bert/bert-large-uncased-whole-word-masking-finetuned-squad", "answers"),
     "bert-ner": Model("dslim/bert-base-NER", "tokens"),
+    "modernbert": Model(
+        "answerdotai/ModernBERT-base",
+        "mean",
+        workloads=("mrpc-8x128", "1x16", "1x128", "1x512", "1x2048"),
+        unable=_NO_CT2,
+    ),
+    "deberta-v3": Model(
+        "DeBERTa-v3-base",
+        "mean",
+        made_up=deberta_v3_base,
+        route="pytorch",
+        workloads=("1x128", "1x512"),
+        unable=_NO_CT2,
+    ),
+    "t5": Model("google/flan-t5-base", "mean", workloads=("1x128", "1x512"), unable=_NO_CT2),
 }
 
 

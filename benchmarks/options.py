@@ -29,7 +29,8 @@ def option_parser(prog: str, description: str | None) -> argparse.ArgumentParser
         "--workload",
         type=workload,
         metavar="NAME",
-        help=f"any BATCHxLENGTH, which has no padding, or a typical MRPC batch; default: {' '.join(DEFAULT_WORKLOADS)}",
+        help="any BATCHxLENGTH, which has no padding, or a typical MRPC batch; "
+        f"default for BERT: {' '.join(DEFAULT_WORKLOADS)}",
         **several,
     )
     what.add_argument("--sst2", type=Path, metavar="FILE", help="also score every engine on SST-2's dev.tsv")
@@ -52,18 +53,19 @@ def workload(name: str) -> str:
 
 def plan_of(args: argparse.Namespace) -> Plan:
     precisions = args.precision or [each for each in PRECISIONS if each != "bfloat16" or machine.has_bfloat16()]
-    contestants = choose_contestants(args.engine or list(ENGINES), precisions)
+    model, engines = MODELS[args.model], args.engine or list(ENGINES)
+    contestants = choose_contestants([name for name in engines if name not in model.unable], precisions)
     if not contestants:
-        raise RefusalError(f"none of {', '.join(args.engine)} runs in {' or '.join(precisions)}")
+        raise RefusalError(f"none of {', '.join(engines)} runs {args.model} in {' or '.join(precisions)}")
     if not args.mrpc.is_file():
         raise RefusalError(f"{args.mrpc} is not a file: give --mrpc {WHERE_MRPC_IS}")
     machine.choose_cpus(args.threads)
     return Plan(
         Options(
-            MODELS[args.model],
+            model,
             contestants,
             args.mrpc,
-            args.workload or DEFAULT_WORKLOADS,
+            args.workload or model.workloads,
             args.sst2,
             args.threads,
             args.callers,

@@ -15,6 +15,12 @@ from model_modifier.errors import RefusalError
 from model_modifier.evaluate.glue import read_mrpc, read_sst2
 from model_modifier.evaluate.tokens import Tokenizer
 
+SIZE_KEYS = (
+    ("hidden_size", "dim", "d_model"),
+    ("intermediate_size", "hidden_dim", "d_ff"),
+    ("num_hidden_layers", "n_layers", "num_layers"),
+)
+
 
 @dataclass(frozen=True)
 class Options:
@@ -59,14 +65,17 @@ class Plan:
     def _describe(self, name: str, batch: Batch) -> Workload:
         """Counts only work that an output needs: no padding that is unread, and no last layer under a classifier."""
         config, head = self.files.config, self.options.model.head
-        hidden = config.get("hidden_size") or config["dim"]
-        intermediate = config.get("intermediate_size") or config["hidden_dim"]
-        layers = (config.get("num_hidden_layers") or config["n_layers"]) - (head == "classifier")
+        hidden, intermediate, layers = (next(config[key] for key in keys if key in config) for keys in SIZE_KEYS)
+        layers -= head == "classifier"
+        if config.get("is_gated_act") or config["model_type"] == "modernbert":
+            intermediate *= 1.5
         batch_size, length = batch["attention_mask"].shape
         keys = batch["attention_mask"].sum(axis=1)
         reads_padding = head in ("tokens", "answers") and not self.options.skip_padding
         rows = np.full(batch_size, length) if reads_padding else keys
-        multiply_adds = rows * (2 * hidden * (hidden + intermediate + keys)) + keys * 2 * hidden**2
+        is_global = np.arange(layers)[:, None] % config.get("global_attn_every_n_layers", 1) == 0
+        attended = np.where(is_global, keys, np.minimum(keys, config.get("local_attention", 0) + 1)).mean(axis=0)
+        multiply_adds = rows * (2 * hidden * (hidden + intermediate + attended)) + keys * 2 * hidden**2
         return Workload(name, batch_size, length, int(keys.sum()), 2.0 * layers * float(multiply_adds.sum()))
 
 

@@ -110,7 +110,7 @@ def _subgraph(model: Model, body: Body, seeds: Sequence[Node], barriers: Collect
 
 def _whole_layers(nodes: Sequence[Node], seed: Node, barriers: Collection[Node]) -> Pattern | None:
     """The encoder's pattern, if the subgraph is a run of layers, so that it can be joined to BertOp."""
-    form = NormalForm(nodes, [seed.output], halves=())
+    form = NormalForm(nodes, [seed.output], mixes=True, halves=())
     ends = {form.value(node.output).term for node in barriers if form.has_value(node.output)}
     term = form.value(seed.output).term if form.has_value(seed.output) else None
     run = []

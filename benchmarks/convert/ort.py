@@ -10,6 +10,9 @@ from onnxruntime.transformers.optimizer import optimize_model
 from benchmarks.convert.source import as_arguments, load_source
 from benchmarks.protocol import Conversion
 
+FUSED_ATTENTION = ("bert", "distilbert", "roberta")
+"""In other models the optimiser fuses only norms and activations."""
+
 
 def convert(conversion: Conversion) -> None:
     source = load_source(conversion)
@@ -29,7 +32,7 @@ def convert(conversion: Conversion) -> None:
         onnx.load_from_string(exported.getvalue()), "bert", config.num_attention_heads, config.hidden_size, opt_level=0
     )
     attention_nodes = fused.get_fused_operator_statistics()["Attention"]
-    if attention_nodes != config.num_hidden_layers:
+    if config.model_type in FUSED_ATTENTION and attention_nodes != config.num_hidden_layers:
         raise RuntimeError(f"the optimiser fused {attention_nodes} of {config.num_hidden_layers} attention blocks")
 
     path = conversion.destination / "model.onnx"

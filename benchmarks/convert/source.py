@@ -33,9 +33,11 @@ class SingleOutput(torch.nn.Module):
 
 
 def load_source(conversion: Conversion) -> SingleOutput:
-    model, loading = MODEL_CLASSES[conversion.head].from_pretrained(
-        conversion.source, attn_implementation="sdpa", output_loading_info=True
-    )
+    """Its attention is PyTorch's fused one where the model has that, which is the default."""
+    model_class = MODEL_CLASSES[conversion.head]
+    if transformers.AutoConfig.from_pretrained(conversion.source).is_encoder_decoder:
+        model_class = transformers.AutoModelForTextEncoding
+    model, loading = model_class.from_pretrained(conversion.source, output_loading_info=True)
     for key in loading["missing_keys"]:
         suffix = "/" + key.replace(".weight", ".kernel").replace(".", "/")
         for name, value in conversion.head_weights.items():

@@ -462,6 +462,7 @@ class Parser {
       step.Require(!shape.pooled, "cannot pool");
     }
     embeddings->Require(shape.width == model_.hidden, "must end in hidden_size channels");
+    model_.embedding_factor = FindFormula(*embeddings, "row_factor", Scope::kTokens);
   }
 
   void ReadHead(const Field& root) {

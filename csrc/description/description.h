@@ -191,6 +191,7 @@ struct Description {
   Formula sizing_input;  // the input that gives the batch size and the length. Without lookups, the hidden states.
   std::vector<LookupDescription> lookups;
   std::vector<StepDescription> embedding_steps;
+  std::optional<Formula> embedding_factor;  // multiplies each row after those steps
   std::vector<CheckDescription> checks;
 
   std::vector<MaskDescription> masks;

@@ -12,6 +12,13 @@ Embeddings::Embeddings(const Call& call) : call_(call), width_(call.description.
   Evaluator evaluator(call.inputs);
   for (const LookupDescription& lookup : call.description.lookups) indices_.push_back(IndicesOf(lookup, evaluator));
   for (const StepDescription& step : call.description.embedding_steps) width_ = std::max(width_, step.in.width);
+  if (const std::optional<Formula>& factor = call.description.embedding_factor) {
+    call.inputs.Check(*factor);
+    for (size_t sequence = 0; sequence < call.inputs.batch; ++sequence) {
+      const std::span<const double> values = evaluator.Row(*factor, sequence);
+      factors_.insert(factors_.end(), values.begin(), values.end());
+    }
+  }
 }
 
 Embeddings::Indices Embeddings::IndicesOf(const LookupDescription& lookup, Evaluator& evaluator) const {
@@ -66,11 +73,15 @@ void Embeddings::Read(std::span<const size_t> tokens, Rows out) const {
     ApplyStep(call_.model.kernels(), description.embedding_steps[i], call_.model.packed().embedding_steps[i].get(), out,
               tokens.size(), out, call_.team);
   }
+  if (factors_.empty()) return;
+  ForEachRow(call_.team, tokens.size(), [&](size_t row, size_t) {
+    for (float& value : std::span(out[row], description.hidden)) value *= factors_[tokens[row]];
+  });
 }
 
 const NormWeights* Embeddings::final_norm() const {
   const auto& steps = call_.model.packed().embedding_steps;
-  return !steps.empty() && steps.back() && steps.back()->norm ? &*steps.back()->norm : nullptr;
+  return factors_.empty() && !steps.empty() && steps.back() && steps.back()->norm ? &*steps.back()->norm : nullptr;
 }
 
 }  // namespace model_modifier

@@ -29,6 +29,7 @@ class Embeddings {
 
   const Call& call_;
   std::vector<Indices> indices_;  // by lookup
+  std::vector<float> factors_;    // by token, or empty
   size_t width_;
 };
 

@@ -19,7 +19,7 @@ _LENGTH = 12
 def trial_of(form: NormalForm, plan: Plan, replacements: Mapping[Node, Tensor], others: Iterable[Node]) -> Trial:
     """`others` are the nodes that other ops replace."""
     wired, inputs = plan.wired, Inputs(plan.wired.description)
-    wanted = {"batch": BATCH, **dict.fromkeys(("token", "query", "key"), inputs.longest(_LENGTH))}
+    wanted = {"batch": BATCH, **dict.fromkeys(("token", "query", "key"), inputs.longest(inputs.past_windows(_LENGTH)))}
     fills: dict[Tensor, Fill] = {}
     lengths: dict[Size, int] = {}
     given = [parameter.tensor for parameter in parts_of(plan.draft, Parameter)]

@@ -12,6 +12,8 @@ from model_modifier.normal.terms import Term
 from model_modifier.shapes.sizes import known
 
 Draft = dict[str, Any]
+Formula = Any
+"""A number, an `Operand`, or an object as docs/op.md gives it."""
 Axes = tuple[str | None, ...]
 """For each dimension of a tensor, the axis that it runs along. None where its size is 1."""
 
@@ -44,6 +46,10 @@ class Operand:
     axes: Axes
     term: Term
     term_axes: Axes
+
+
+def call(op: str, *of: Formula, **fields: Any) -> Formula:
+    return {"op": op, "of": list(of), **fields}
 
 
 def _as_read(form: NormalForm, weight: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from model_modifier.bert.draft import Draft, Operand, Parameter, parts_of
-from model_modifier.bert.formulas import Formula, Formulas, call
+from model_modifier.bert.draft import Draft, Formula, Operand, Parameter, call, parts_of
+from model_modifier.bert.formulas import Formulas
 from model_modifier.bert.layers import Layer
 from model_modifier.bert.lookups import along, dims_of, read_first_rows, read_gather
 from model_modifier.bert.steps import Steps, named
@@ -30,7 +30,8 @@ class Embeddings:
 
     def before(self, layer: Layer) -> Draft | None:
         """None unless the op can compute the layer's input, and nothing else needs any part of that."""
-        draft = self._chain(named(layer.input), _MOST_STEPS)
+        rows = named(layer.input)
+        draft = self._chain(rows, _MOST_STEPS) or self._masked_chain(rows)
         if draft is None or self._is_read_elsewhere(layer):
             return None
         # The op takes the batch's shape from the ids.
@@ -47,6 +48,16 @@ class Embeddings:
                 return draft | {"steps": [*draft["steps"], step]}
         return None
 
+    def _masked_chain(self, ref: Ref) -> Draft | None:
+        """The steps, and then a factor for each row."""
+        factors = weighted(ref) if ref.term.op == PRODUCT else []
+        for factor in (factor for factor, exponent in factors if exponent == 1 and "channel" not in factor.axes):
+            rows = self._form.algebra.product_of([other for other in factors if other != (factor, 1)], ref.term.number)
+            with suppress(UnsupportedError):
+                if draft := self._chain(rows, _MOST_STEPS):
+                    return draft | {"row_factor": self._formulas.of(factor)}
+        return None
+
     def _addends(self, ref: Ref, factor: float) -> Iterator[Draft]:
         if ref.term.op == SUM:
             for addend, weight in weighted(ref):
@@ -54,9 +65,9 @@ class Embeddings:
         elif is_multiple(ref.term):
             yield from self._addends(operands(ref)[0], factor * ref.term.number)
         else:
-            yield self._lookup(ref) | {"factor": None if factor == 1 else factor}
+            yield self.lookup(ref) | {"factor": None if factor == 1 else factor}
 
-    def _lookup(self, ref: Ref) -> Draft:
+    def lookup(self, ref: Ref) -> Draft:
         if ref.term.op == "sum":
             return self._one_hot(ref)
         if ref.term.op != LEAF or "channel" not in ref.axes or not self._form.is_float(ref.term.view.tensor):

@@ -3,35 +3,27 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from model_modifier.bert.draft import Axes, Operand, parts_of
+from model_modifier.bert.distances import tabulate
+from model_modifier.bert.draft import Axes, Formula, Operand, call, parts_of
 from model_modifier.bert.lookups import along, dims_of, first_position, read_gather
+from model_modifier.bert.positions import DISTANCES
 from model_modifier.graph import ops
-from model_modifier.graph.body import Node, Tensor, reachable
+from model_modifier.graph.body import Node, Tensor
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.normal.algebra import weighted
 from model_modifier.normal.emit import FLOAT, INT32, Emitter
 from model_modifier.normal.form import NormalForm
 from model_modifier.normal.terms import CONSTANT, LEAF, PRODUCT, SUM, Ref, Term, operands
 from model_modifier.shapes.sizes import Size
-from model_modifier.verify.stored_values import evaluate
 
-Formula = Any
-"""A number, an `Operand`, or an object as docs/op.md gives it."""
-
-MAX_LENGTH = 32768
 _AXES = ("batch", "head", "query", "key", "token")
 _INPUT_TYPES = frozenset(dtype.as_datatype_enum for dtype in (tf.float32, tf.int32, tf.int64, tf.bool))
 _MOST_TERMS = 200
-
-
-def call(op: str, *of: Formula, **fields: Any) -> Formula:
-    return {"op": op, "of": list(of), **fields}
 
 
 _FUNCTIONS: dict[str, Callable[..., Formula]] = {
@@ -68,6 +60,7 @@ class Formulas:
         """Of "batch" and "token"."""
         self.can_feed = can_feed
         self._operands: dict[Ref, Operand] = {}
+        self._by_distance: dict[Ref, Formula] = {}
         self._budget = 0
         self._given: set[Term] = set()
 
@@ -207,9 +200,9 @@ class Formulas:
 
     def _band(self, ref: Ref, node: Node) -> Formula:
         dims = dims_of(self.form, ref)
-        below, above = map(self.form.shapes.value, node.inputs[1:])
+        below, above = map(self._band_width, node.inputs[1:])
         names = [[axis for axis, _ in dim] for dim in dims[-2:]]
-        if sorted(names) != [["key"], ["query"]] or type(below) is not int or type(above) is not int:
+        if sorted(names) != [["key"], ["query"]] or below is None or above is None:
             raise UnsupportedError("it is no band of queries and keys")
         row, column = ({"position": name} for (name,) in names)
         formula = self._formula(along(self.form, node.inputs[0], dims))
@@ -218,46 +211,34 @@ class Formulas:
                 formula = call("where", call("less_equal", distance, width), formula, 0)
         return formula
 
+    def _band_width(self, tensor: Tensor) -> int | None:
+        """TensorFlow refuses a band that is wider than its matrix, so graphs clip the width, which changes nothing."""
+        formula, length = self._formula(along(self.form, tensor, [])), {"size": "token"}
+        match formula:
+            case {"op": "minimum", "of": of} if length in of:
+                formula = of[1 - of.index(length)]
+        return int(formula) if isinstance(formula, float) else None
+
     def _position_bias(self, ref: Ref, _: Node) -> Formula:
-        """A table's row for each distance from the query to the key. TensorFlow itself works out which, since a
-        bucket's edge depends on how a logarithm rounds.
-        """
+        """A table's row for each distance from the query to the key."""
         gather = read_gather(self.form, self.emitter, ref, "head")
-        source, sign = self._distance_behind(gather.indices, gather.index_dims)
-        distances = np.arange(1 - MAX_LENGTH, MAX_LENGTH)
-        fed = (sign * distances).astype(tf.as_dtype(source.dtype).as_numpy_dtype)
-        (rows,) = evaluate([gather.indices], {source: fed})
-        edges = np.flatnonzero(np.diff(rows)) + 1
-        fields = {"thresholds": distances[edges].tolist(), "values": rows[[0, *edges]].tolist()}
-        return call("lookup", call("steps", {"position": "distance"}, **fields), table=gather.table, rows=gather.rows)
+        index = self.by_distance(along(self.form, gather.indices, gather.index_dims))
+        return call("lookup", index, table=gather.table, rows=gather.rows)
 
-    def _distance_behind(self, indices: Tensor, dims: list) -> tuple[Tensor, int]:
-        """The one tensor of `sign · (key - query)` from which `indices` are computed, element by element."""
-        shape = self.form.shapes.shape(indices)
-        key, query = {"position": "key"}, {"position": "query"}
-        signs = {}
+    def by_distance(self, index: Ref) -> Formula:
+        """Whole numbers that depend on nothing but the distance from the query to the key."""
+        if index not in self._by_distance:
+            values = tabulate(self.form, self.emitter, index, self._afresh)
+            edges = np.flatnonzero(np.diff(values)) + 1
+            fields = {"thresholds": DISTANCES[edges].tolist(), "values": values[[0, *edges]].tolist()}
+            self._by_distance[index] = call("steps", {"position": "distance"}, **fields)
+        return self._by_distance[index]
 
-        def sources(node: Node) -> list[Node]:
-            if node.is_fed or not self.form.shapes.has_shape(node.output):
-                raise UnsupportedError("its rows do not depend on the distance alone")
-            if node.op == "Sub" and self.form.shapes.shape(node.output) == shape:
-                formula = self._formula(along(self.form, node.output, dims))
-                for sign, difference in ((1, call("subtract", key, query)), (-1, call("subtract", query, key))):
-                    if formula == difference:
-                        signs[node.output] = sign
-                        return []
-            is_scalar = self.form.shapes.shape(node.output) == ()
-            if not (node.op in _POINTWISE or (node.op == "Const" and is_scalar)):
-                raise UnsupportedError("its rows do not depend on the distance alone")
-            return list(node.producers())
-
-        reachable([indices.node], sources)
-        if len(signs) != 1:
-            raise UnsupportedError("its rows do not depend on the distance alone")
-        return next(iter(signs.items()))
+    def _afresh(self, ref: Ref) -> Formula:
+        self._budget = _MOST_TERMS
+        return self._formula(ref)
 
 
-_POINTWISE = ops.ELEMENTWISE | ops.IDENTITIES | {"Select", "ZerosLike", "OnesLike", "Fill", "Shape"}
 _RULES: dict[str, Callable[[Formulas, Ref], Formula]] = {
     LEAF: Formulas._leaf,
     SUM: Formulas._sum,

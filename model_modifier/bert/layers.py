@@ -1,25 +1,24 @@
 """Reads matches as encoder layers, and joins those that one BertOp can compute into runs."""
 
-import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from model_modifier.bert.draft import Draft, Parameter
+from model_modifier.bert.captures import Captures
+from model_modifier.bert.draft import Draft
+from model_modifier.bert.masks import Mask, read_masks
+from model_modifier.bert.relative import Relative, read_relative
 from model_modifier.graph.body import Tensor
 from model_modifier.graph.unsupported import UnsupportedError
-from model_modifier.match.outcomes import Bindings, Captured, SizeOf
+from model_modifier.match.outcomes import Bindings, Captured
 from model_modifier.match.recipes import CheckedRecipe
 from model_modifier.match.search import Occurrence
 from model_modifier.normal.form import NormalForm
 from model_modifier.normal.terms import Term
 from model_modifier.op import format_1
 from model_modifier.op.node import OP
-from model_modifier.shapes.sizes import known
 
 _TOKENS = 1
 """Their place among the axes of a layer's input."""
@@ -29,14 +28,6 @@ _NEEDED = {
 }
 
 
-@dataclass(frozen=True)
-class Mask:
-    captured: Captured
-    kind: str
-    value: float
-    is_negated: bool
-
-
 @dataclass(frozen=True, eq=False)
 class Layer:
     occurrence: Occurrence
@@ -44,51 +35,13 @@ class Layer:
     hidden_size: int
     masks: tuple[Mask, ...]
     draft: Draft
-    """All of its description but the masks, which layers share, and `row_factor`."""
+    """All of its description but the masks, which layers share, and the fields below."""
+    rotation: Captured | None
+    relative: dict[str, Relative]
     row_factor: Captured | None
     """Multiplies each row of the attention's output, as a mask of the queries does."""
     is_first_only: bool
     """Whether it has the first query alone, and so gives one row."""
-
-
-class Captures:
-    """A match's bindings, as the fields of a description."""
-
-    def __init__(self, form: NormalForm, bindings: Bindings) -> None:
-        self._form = form
-        self._bindings = bindings
-        self.unread = {name for name, value in bindings.items() if isinstance(value, Captured) and name != "input"}
-
-    def parameter(self, name: str, rank: int) -> Parameter | None:
-        self.unread.discard(name)
-        captured = self._bindings.get(name)
-        return captured and Parameter.of(self._form, captured, rank)
-
-    def dense(self, part: str, inputs: int = 1, outputs: int = 1) -> Draft:
-        """`inputs` and `outputs` count the kernel's axes."""
-        kernel, bias = self.parameter(f"{part}kernel", inputs + outputs), self.parameter(f"{part}bias", outputs)
-        return {"kernel": kernel, "bias": bias}
-
-    def norm(self, part: str) -> Draft:
-        scale, shift = (self.parameter(part + name, 1) for name in ("scale", "shift"))
-        return {"epsilon": self.number(f"{part}epsilon", least=0), "scale": scale, "shift": shift}
-
-    def number(self, name: str, least: float = -math.inf) -> float:
-        number = float(self.label(name))
-        if not math.isfinite(number) or number < least:
-            raise UnsupportedError(f"its {name} is {number:.6g}, which BertOp does not take")
-        return number
-
-    def size(self, name: str) -> int:
-        return int(self.label(name)) if name in self._bindings else known(self._bindings.get(SizeOf(name), 1))
-
-    def label(self, name: str, default: Any = None) -> Any:
-        value = self._bindings.get(name, default)
-        if value is None:
-            raise UnsupportedError(f"the recipe does not say what its `{name}` is")
-        if not isinstance(value, AttrValue):
-            return value
-        return value.s.decode(errors="replace") if value.HasField("s") else getattr(value, value.WhichOneof("value"))
 
 
 def check_target(recipe: CheckedRecipe) -> None:
@@ -114,31 +67,46 @@ def read_layer(form: NormalForm, recipe: CheckedRecipe, occurrence: Occurrence) 
         raise UnsupportedError("its result does not have the shape of its input")
     if first_row:
         occurrence = _with_slice(form, occurrence, first_row, layer_input)
-    captures = Captures(form, bindings)
-    draft = _describe(captures)
+    captures = Captures(form, bindings, recipe.pattern.declared)
+    draft, rotation, relative = _describe(captures), captures.take("rotation"), read_relative(captures)
+    if row_factor and draft["attention"]["output_norm"]:
+        raise UnsupportedError("it masks the result of its attention before that is normed")
     if captures.unread:
         raise UnsupportedError(f"BertOp has no use for its `{min(captures.unread)}`")
-    masks = tuple(_mask(form, record) for record in bindings.get("masks") or ())
-    return Layer(occurrence, layer_input, captures.size("hidden"), masks, draft, row_factor, bool(first_row))
+    masks = read_masks(form, captures, bindings.get("masks") or ())
+    hidden_size = captures.size("hidden")
+    return Layer(occurrence, layer_input, hidden_size, masks, draft, rotation, relative, row_factor, bool(first_row))
 
 
 def _describe(captures: Captures) -> Draft:
     place = "norm_before" if captures.label("norm_first", False) else "norm_after"
+
+    def surroundings(part: str) -> Draft:
+        norms = {place: captures.norm(part), "output_norm": captures.norm(f"{part}result_")}
+        return norms | {"layer_scale": captures.parameter(f"{part}layer_scale", 1)}
+
+    heads, group = captures.size("heads"), captures.size("group")
     attention = {
-        "heads": captures.size("heads"),
+        "heads": heads * group,
+        "key_value_heads": heads if group > 1 else None,
         "head_size": captures.size("head_size"),
         "scale": captures.number("scale"),
         **{part: captures.dense(f"{part}_", outputs=2) for part in ("query", "key", "value")},
         "output": captures.dense("attention_", inputs=2),
-        place: captures.norm("attention_"),
+        **{name: captures.norm(f"{name}_", rank=2) for name in ("query_norm", "key_norm")},
+        **surroundings("attention_"),
     }
+    gate = captures.dense("gate_")
     feed_forward = {
         "size": captures.size("intermediate"),
         "up": captures.dense("intermediate_"),
+        "gate": gate if gate["kernel"] else None,
         "activation": captures.label("activation"),
         "down": captures.dense("output_"),
-        place: captures.norm("output_"),
+        **surroundings("output_"),
     }
+    if not captures.label("norm_first", False) and not (attention[place] and feed_forward[place]):
+        raise UnsupportedError("the recipe does not say what its `attention_epsilon` and `output_epsilon` are")
     return {"attention": attention, "feed_forward": feed_forward}
 
 
@@ -167,17 +135,6 @@ def _with_slice(form: NormalForm, occurrence: Occurrence, row: Captured, rows: C
     if form.first_elements(row.term) != (rows.term, tuple(kept)):
         raise UnsupportedError("its queries come from another row than the first, which BertOp cannot compute")
     return replace(occurrence, nodes=occurrence.nodes | {slicing.node}, given=occurrence.given - {row.term})
-
-
-def _mask(form: NormalForm, record: Mapping) -> Mask:
-    tensors = [value for value in record.values() if isinstance(value, Captured)]
-    if len(tensors) != 1 or max(tensors[0].slots, default=0) > 3:
-        raise UnsupportedError("each of its masks must be one tensor over batch, heads, queries and keys")
-    value = next((value for value in record.values() if isinstance(value, float)), 1.0)
-    if math.isnan(value):
-        raise UnsupportedError("one of its masks is NaN")
-    labels = Captures(form, dict(record))
-    return Mask(tensors[0], labels.label("kind"), value, labels.label("negated", False))
 
 
 def join_runs(form: NormalForm, layers: Sequence[Layer]) -> list[list[Layer]]:

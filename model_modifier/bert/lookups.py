@@ -89,11 +89,11 @@ def first_position(form: NormalForm, tensor: Tensor, length: Size) -> int | None
     node = tensor.node
     if node.op == "Range" and not node.is_fed:
         start, _, step = map(form.shapes.value, node.inputs)
-        if type(start) is int and step == 1 and _past_length(form, node.inputs[1], length) == start:
-            return start
+        if isinstance(start, int | float) and step == 1 and _past_length(form, node.inputs[1], length) == start:
+            return int(start)
     counts = np.ravel(tf.make_ndarray(node.constant) if node.constant is not None else form.literal(tensor) or [])
-    if counts.dtype.kind == "i" and counts.size == length and np.array_equal(counts, counts[0] + np.arange(length)):
-        return int(counts[0])
+    if counts.dtype.kind in "if" and counts.size == length and np.isfinite(counts[0]):
+        return int(counts[0]) if np.array_equal(counts, int(counts[0]) + np.arange(counts.size)) else None
     return None
 
 
@@ -111,8 +111,8 @@ def _slice_length(form: NormalForm, node: Node, rows: slice, length: Size) -> in
 def _past_length(form: NormalForm, tensor: Tensor, length: Size) -> int | None:
     """The c of a scalar `length + c`."""
     node, value = tensor.node, form.shapes.value(tensor)
-    if type(value) is int and type(length) is int:
-        return value - length
+    if isinstance(value, int | float) and type(length) is int and float(value).is_integer():
+        return int(value) - length
     if value == length:
         return 0
     if node.op in ("Cast", *ops.IDENTITIES) and not node.is_fed:

@@ -1,20 +1,24 @@
 """Decides what one BertOp computes: a run of layers, and whatever can be proved before and after it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from model_modifier.bert.draft import Draft, Operand, Parameter, parts_of
+from model_modifier.bert.draft import Draft, Formula, Operand, Parameter, call, parts_of
 from model_modifier.bert.embeddings import Embeddings, read_checks
-from model_modifier.bert.formulas import Formula, Formulas, call
+from model_modifier.bert.formulas import Formulas
 from model_modifier.bert.head import POOLED_AXES, Head, Stage
-from model_modifier.bert.layers import Layer, Mask
+from model_modifier.bert.layers import Layer
+from model_modifier.bert.masks import Mask
 from model_modifier.bert.node import Wired
+from model_modifier.bert.relative import describe_relative
+from model_modifier.bert.rotary import Rotations
 from model_modifier.bert.rows import RowProof
 from model_modifier.bert.steps import ROW_AXES, named
+from model_modifier.bert.windows import linear_masks, with_plain_minima
 from model_modifier.graph import ops
 from model_modifier.graph.body import Node, Tensor, reachable
 from model_modifier.normal.emit import FLOAT, INT32, Emitter
@@ -22,7 +26,6 @@ from model_modifier.normal.form import NormalForm
 from model_modifier.normal.terms import Ref, Term
 from model_modifier.shapes.sizes import Size
 
-_SCORE_AXES = ("batch", "head", "query", "key")
 _DIMENSIONS = {"batch": 0, "token": 1, "query": 1, "key": 1}
 
 
@@ -60,11 +63,16 @@ class Plan:
             ids = {operand.tensor for operand in parts_of(embeddings, Operand)}
             self.checks = read_checks(formulas, self.asserting, ids)
             self.draft["checks"] = list(self.checks.values()) or None
-        masks = list(dict.fromkeys(mask for layer in self.run for mask in layer.masks))
+        masks: dict[Mask, range] = {}
+        drafts: list[Draft] = []
+        for mask in dict.fromkeys(mask for layer in self.run for mask in layer.masks):
+            own = self._masks(formulas, mask)
+            masks[mask], drafts = range(len(drafts), len(drafts) + len(own)), drafts + own
+        rotations = Rotations(formulas)
         self.draft |= {
             "hidden_size": first.hidden_size,
-            "masks": [self._mask(formulas, mask) for mask in masks],
-            "layers": [self._layer(formulas, layer, masks) for layer in self.run],
+            "masks": drafts,
+            "layers": [self._layer(formulas, rotations, layer, masks) for layer in self.run],
         }
         self.stand_in = self._stand_in()
         self.stand_ins = {result.node: self._in_place_of(result) for result in self.run[-1].occurrence.results}
@@ -178,14 +186,22 @@ class Plan:
     def _formula(self, formulas: Formulas, ref: Ref) -> Formula:
         return formulas.of(ref) if self.has_extras else formulas.operand(ref)
 
-    def _layer(self, formulas: Formulas, layer: Layer, masks: Sequence[Mask]) -> Draft:
-        row_factor = layer.row_factor and self._formula(formulas, named(layer.row_factor))
-        attention = layer.draft["attention"] | {"masks": [*map(masks.index, layer.masks)], "row_factor": row_factor}
+    def _layer(self, formulas: Formulas, rotations: Rotations, layer: Layer, masks: Mapping[Mask, range]) -> Draft:
+        attention = layer.draft["attention"] | {
+            "masks": [number for mask in layer.masks for number in masks[mask]],
+            "row_factor": layer.row_factor and self._formula(formulas, named(layer.row_factor)),
+            "rotary": layer.rotation and rotations.of(layer.rotation),
+            "relative": describe_relative(formulas, layer.relative),
+        }
         return layer.draft | {"attention": attention}
 
-    def _mask(self, formulas: Formulas, mask: Mask) -> Draft:
-        formula = self._formula(formulas, named(mask.captured, _SCORE_AXES))
-        return {"kind": mask.kind, "value": mask.value, "formula": call("not", formula) if mask.is_negated else formula}
+    def _masks(self, formulas: Formulas, mask: Mask) -> list[Draft]:
+        formula = self._formula(formulas, mask.ref)
+        formula, checks = with_plain_minima(call("not", formula) if mask.is_negated else formula)
+        if new := [check for check in checks if check not in (self.draft.get("checks") or ())]:
+            self.draft["checks"] = [*(self.draft.get("checks") or ()), *new]
+        parts = linear_masks(mask.kind, formula)
+        return [{"kind": mask.kind, "value": mask.value, **part} for part in parts]
 
     def _in_place_of(self, result: Tensor, rows: Tensor | None = None, near: Tensor | None = None) -> Tensor:
         near = near or self.form.source(self.run[0].input.term).tensor

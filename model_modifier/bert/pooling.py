@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from model_modifier.bert.draft import Draft
-from model_modifier.bert.formulas import Formula, Formulas, call
+from model_modifier.bert.draft import Draft, Formula, call
+from model_modifier.bert.formulas import Formulas
 from model_modifier.graph.body import Node
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.normal.algebra import Weighted, weighted
@@ -66,9 +66,9 @@ class Pooling:
         return ref, None, None
 
     def _factors(self, ref: Ref) -> tuple[list[Weighted], list[Weighted]]:
-        """Those that come from the encoder, and the others."""
+        """Those that come from the encoder or scale its channels, as the last factor of a norm does, and the others."""
         factors = weighted(ref) if ref.term.op == PRODUCT else []
-        own = [factor for factor in factors if factor[0].term in self._from_encoder]
+        own = [factor for factor in factors if factor[0].term in self._from_encoder or "channel" in factor[0].axes]
         return own, [factor for factor in factors if factor not in own]
 
     def _formula(self, ref: Ref) -> Formula:

@@ -6,19 +6,22 @@ from importlib import resources
 
 from google.protobuf import text_format
 
+from model_modifier.graph.inline import Library, read_function, read_top_level
 from model_modifier.match.expressions import Step
 from model_modifier.match.files import FORMAT_VERSION
 from model_modifier.match.formulas import compile_pattern
 from model_modifier.match.pattern_pb2 import Definition, Pattern
 from model_modifier.match.recipe_pb2 import Recipe
-from model_modifier.match.search import Occurrence
+from model_modifier.match.search import Occurrence, search_body
+from model_modifier.model import Model, entry_points
 from model_modifier.op.node import OP
 
 _SHARED = ("layer_norm", "activations", "dense")
+_LAYER = ("layer", "attention", "queries_and_keys", "relative", *_SHARED)
 
 
 def bert_recipe() -> Recipe:
-    return Recipe(format_version=FORMAT_VERSION, pattern=_pattern("layer", "attention", *_SHARED), target={"op": OP})
+    return Recipe(format_version=FORMAT_VERSION, pattern=_pattern(*_LAYER), target={"op": OP})
 
 
 @cache
@@ -28,9 +31,18 @@ def step_pattern() -> Step:
 
 @cache
 def feature_pattern(root: str) -> Step:
-    pattern = _pattern("features", "layer", "attention", *_SHARED)
+    pattern = _pattern("features", *_LAYER)
     pattern.root = root
     return compile_pattern(pattern).root
+
+
+def has_layers(model: Model) -> bool:
+    """Whether the built-in pattern matches anywhere in the model's first signature."""
+    graph = model.graphs[0]
+    library, entries = Library(graph), entry_points(graph)
+    first = entries[0]
+    body = read_function(library, first.function, first) if first.function else read_top_level(library, graph, entries)
+    return bool(search_body(body, feature_pattern("layer"))[1].occurrences)
 
 
 def pattern_of(occurrences: Sequence[Occurrence]) -> Pattern:

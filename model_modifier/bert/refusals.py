@@ -28,21 +28,23 @@ _NO_WAY = "BertOp cannot compute that, so run the original"
 _FOR_INFERENCE = "Export the model for inference, with `training=False`"
 _MOST_CAUSES = 3
 _FEATURES = {
-    "layer_scale": "a layer scale, which multiplies a sublayer's output by a learned vector",
     "adapter": "an adapter, a small network after a sublayer",
-    "gated": "a gated feed-forward layer",
-    "rotary": "rotary positions",
-    "rms_norm": "RMS norm",
+    "rotary": "rotary positions of another kind",
     "padded_total": "a softmax that masks its exponentials and adds an epsilon to their sum",
 }
 """By their definitions in recipes/features.textproto."""
 _WAYS_OUT = {"padded_total": "Older versions of keras-bert do that: load the weights under 0.89, and export again"}
 _PARTS = {
     **dict.fromkeys(["activate", "cubic"], "an activation that BertOp lacks"),
-    **dict.fromkeys(["layer_norm", "centred", "variance", "first_norm", "second_norm"], "a norm of another kind"),
+    **dict.fromkeys(
+        ["norm", "layer_norm", "centred", "variance", "first_norm", "second_norm"], "a norm of another kind"
+    ),
     **dict.fromkeys(["probabilities", "powers"], "another function than a softmax over the keys"),
     **dict.fromkeys(["attention", "context", "scores", "to_heads", "from_heads"], "an attention of another kind"),
-    **dict.fromkeys(["feed", "dense"], "a feed-forward layer of another kind"),
+    **dict.fromkeys(
+        ["products", "queries", "keys", "rotate", "to_groups", "head_norm"], "queries or keys of another kind"
+    ),
+    **dict.fromkeys(["feed", "inner", "dense"], "a feed-forward layer of another kind"),
 }
 """By the definition in which the best match stopped."""
 _XLA = (
@@ -192,7 +194,7 @@ class _Layer:
             for bindings in self._matches(name):
                 captured = {key: value.term for key, value in bindings.items() if isinstance(value, Captured)}
                 (term,) = (term for key, term in captured.items() if key.startswith("departure"))
-                is_computed = name != "rms_norm" and self._form.source(term).tensor.node in self._inner
+                is_computed = self._form.source(term).tensor.node in self._inner
                 if is_computed or [*captured.values()].count(term) > 1:
                     continue
                 readers = (other for other in self._form.algebra if any(ref.term is term for ref in other.operands))
@@ -201,8 +203,6 @@ class _Layer:
                     for other in readers
                     if other.origin in self._nodes
                 ][:1]
-        if any(bindings["input"].term.weights != (2,) for bindings in self._matches("average")):
-            causes = [cause for cause in causes if cause.feature != _FEATURES["rms_norm"]]
         if not causes:
             return None
         first = next(cause for node in self._nodes for cause in causes if cause.node is node)

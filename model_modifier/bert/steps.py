@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from model_modifier.bert.captures import Captures
 from model_modifier.bert.draft import Draft, Parameter, parts_of
 from model_modifier.bert.formulas import Formulas
-from model_modifier.bert.layers import Captures
 from model_modifier.bert.recipe import step_pattern
 from model_modifier.graph.unsupported import UnsupportedError
 from model_modifier.match.matcher import Matcher
@@ -43,7 +43,7 @@ class Steps:
         captures = Captures(self._formulas.form, bindings)
         match op := captures.label("op"):
             case "norm":
-                return {"op": op, **captures.norm("")}
+                return {"op": op} | (captures.norm("") or {})
             case "dense":
                 dense = {"op": op, "units": captures.size("units"), **captures.dense("")}
                 if "constant_bias" in bindings:

@@ -6,8 +6,10 @@ from typing import Any
 
 from model_modifier.match.pattern_pb2 import Capture, Definition
 from model_modifier.normal.algebra import MAX_OPERANDS
+from model_modifier.normal.terms import CONSTANT, LEAF, PRODUCT, SUM
 
 Axes = tuple[str, ...]
+ANY = "any"
 
 
 @dataclass(eq=False)
@@ -19,6 +21,8 @@ class Expression:
     """The most factors of a product that it can stand for."""
     takes_scale: bool = field(default=False, init=False)
     """Whether it captures a number that any multiple of it can be folded into."""
+    heads: frozenset[str] = field(default=frozenset(), init=False)
+    """The ops of the terms that it can match, or match a multiple of. `ANY` stands for all."""
 
     def children(self) -> list["Expression"]:
         return []
@@ -154,6 +158,24 @@ def _any_takes_scale(expressions: list[Expression]) -> bool:
     return any(expression.takes_scale for expression in expressions)
 
 
+def _heads(expression: Expression) -> frozenset[str]:
+    """Given those of its children."""
+    match expression:
+        case Use():
+            return frozenset().union(*(alternative.body.heads for alternative in expression.step.alternatives))
+        case Scaled():
+            return expression.operand.heads
+        case Add() | Multiply():
+            needed = [operand for operand in expression.operands if not is_optional(operand)]
+            alone = () if len(needed) > 1 else needed[0].heads if needed else [ANY]
+            return frozenset({SUM if isinstance(expression, Add) else PRODUCT, *alone})
+        case Function():
+            return frozenset({expression.name})
+        case Reduce():
+            return frozenset({expression.kind, "sum"})
+    return frozenset({{Literal: CONSTANT, Number: CONSTANT, Where: "where", Op: LEAF}.get(type(expression), ANY)})
+
+
 def measure_all(expressions: list[Expression]) -> None:
     """Definitions may refer to themselves, so this repeats until nothing grows. Children should come first."""
     has_grown = True
@@ -161,6 +183,6 @@ def measure_all(expressions: list[Expression]) -> None:
         has_grown = False
         for expression in expressions:
             addends, factors, takes_scale = expression.measure()
-            measured = (min(addends, MAX_OPERANDS), min(factors, MAX_OPERANDS), takes_scale)
-            has_grown |= measured != (expression.addends, expression.factors, expression.takes_scale)
-            expression.addends, expression.factors, expression.takes_scale = measured
+            measured = (min(addends, MAX_OPERANDS), min(factors, MAX_OPERANDS), takes_scale, _heads(expression))
+            has_grown |= measured != (expression.addends, expression.factors, expression.takes_scale, expression.heads)
+            expression.addends, expression.factors, expression.takes_scale, expression.heads = measured

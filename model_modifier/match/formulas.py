@@ -37,6 +37,8 @@ class Compiled:
     labels: frozenset[str]
     lists: Mapping[str, frozenset[str]]
     """For each list, the captures and labels that go into it."""
+    declared: Mapping[str, Capture]
+    """All captures, those of the lists included."""
 
     @property
     def sizes(self) -> frozenset[str]:
@@ -113,7 +115,7 @@ class _Compiler:
             lists[alternative.definition.collect] |= {*alternative.own_captures, *alternative.definition.label}
         names = lists.pop("", frozenset())
         captures = {name: capture for name, capture in self._captures.items() if name in names}
-        return Compiled(root, captures, names - captures.keys(), dict(lists))
+        return Compiled(root, captures, names - captures.keys(), dict(lists), self._captures)
 
     def named(self, name: str, arguments: list[Named]) -> Named:
         if name in self._captures and not arguments:

@@ -52,7 +52,13 @@ _COMMUTATIVE = frozenset({"maximum", "minimum", "equal", "notequal", "logicaland
 
 
 class Matcher:
-    def __init__(self, form: NormalForm) -> None:
+    """A greedy one takes only the first alternative of a step that matches. It is quicker, and may miss a match."""
+
+    def __init__(self, form: NormalForm, *, is_greedy: bool = False) -> None:
+        self._is_greedy = is_greedy
+        self.shortcuts = 0
+        """Grows whenever an outcome rests on alternatives being left out."""
+        self._cut_short: set[tuple] = set()
         self._form = form
         self._algebra = form.algebra
         self._done: dict[tuple[Step, Term, Slots, float], Outcome] = {}
@@ -80,11 +86,20 @@ class Matcher:
 
     def _step(self, step: Step, term: Term, slots: Slots, scale: float) -> Outcome:
         key = (step, term, slots, scale)
-        if key not in self._done:
-            # This stands while the step is worked out, so a definition that refers to itself comes to an end.
-            self._done[key] = untouched = Miss(term, f"`{step.name}`", 0, step.summary)
-            outcomes = [self._alternative(step, alternative, term, slots, scale) for alternative in step.alternatives]
-            self._done[key] = best([untouched, *outcomes])
+        if key in self._done:
+            self.shortcuts += key in self._cut_short
+            return self._done[key]
+        # This stands while the step is worked out, so a definition that refers to itself comes to an end.
+        self._done[key] = untouched = Miss(term, f"`{step.name}`", 0, step.summary)
+        heads, outcomes, before = _heads(term), list[Outcome]([untouched]), self.shortcuts
+        for alternative in (fitting for fitting in step.alternatives if not heads.isdisjoint(fitting.body.heads)):
+            if self._is_greedy and outcomes[-1] and not isinstance(outcomes[-1], Miss):
+                self.shortcuts += 1
+                break
+            outcomes.append(self._alternative(step, alternative, term, slots, scale))
+        if self.shortcuts > before:
+            self._cut_short.add(key)
+        self._done[key] = best(outcomes)
         return self._done[key]
 
     def _alternative(self, step: Step, alternative: Alternative, term: Term, slots: Slots, scale: float) -> Outcome:
@@ -169,6 +184,8 @@ class Matcher:
                 share = coefficient if expression is taker else 1.0
                 return self._match(expression, self._algebra.product_of(some), share, definition)
 
+            if not all(any(_may_take(operand, factor) for operand in multiply.operands) for factor, _ in factors):
+                return []
             outcome = Sharing(ref, multiply.operands, room, group, operator.mul).share(factors)
             return outcome if taker else times(outcome, coefficient)
 
@@ -263,6 +280,17 @@ _RULES: dict[type, Callable[[Matcher, Any, Ref, float, Definition], Outcome]] = 
     ex.Reduce: Matcher._reduce,
     ex.Op: Matcher._op,
 }
+
+
+def _heads(term: Term) -> set[str]:
+    heads = {ex.ANY, term.op}
+    while is_multiple(term):
+        term = term.operands[0].term
+    return heads | {term.op}
+
+
+def _may_take(expression: Expression, factor: Ref) -> bool:
+    return not isinstance(expression, ex.Take | ex.Use) or all(axis in expression.axes for axis in factor.axes)
 
 
 def _as_product(ref: Ref) -> tuple[list[Weighted], float]:

@@ -117,6 +117,7 @@ class Repair:
                 [node.output for node in last],
                 assumed_rank=self._form.shapes.assumed_rank,
                 halves=self._form.halves,
+                mixes=bool(self._form.mixing),
             )
             found = self._match(form)
         inside = [node for node in nodes if found and node in edits and node in found.nodes]

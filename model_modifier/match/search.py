@@ -68,10 +68,10 @@ class Findings:
 
 def search_body(body: Body, root: Step) -> tuple[NormalForm, Findings]:
     """A frozen graph may not state the rank of an input. If nothing matches then, the usual ranks are tried."""
-    form, findings = search_form(body, root)
+    form, findings = search_form(body, root, mixes=True)
     if form.shapes.lacks_ranks and not findings.occurrences:
         for rank in _USUAL_RANKS:
-            guess, found = search_form(body, root, assumed_rank=rank)
+            guess, found = search_form(body, root, mixes=True, assumed_rank=rank)
             if found.occurrences:
                 return guess, found
     return form, findings
@@ -82,6 +82,7 @@ def search_form(
     root: Step,
     *,
     is_literal: bool = False,
+    mixes: bool = False,
     halves: Collection[int] | None = None,
     assumed_rank: int | None = None,
 ) -> tuple[NormalForm, Findings]:
@@ -91,6 +92,7 @@ def search_form(
         body.live(),
         body.outputs.values(),
         is_literal=is_literal,
+        mixes=mixes,
         halves=halves,
         assumed_rank=assumed_rank,
     )
@@ -110,11 +112,13 @@ def search(form: NormalForm, root: Step, among: Container[Node] | None = None) -
         is_own = tensor.node.is_pure and not form.is_move(tensor.node) and not tensor.port
         if is_own and not value.repeats and value.term.op != CONSTANT and tensor.node.constant is None:
             results[value.term].append(tensor)
-    findings, matcher, settled = Findings(), Matcher(form), set()
+    findings, greedy, matcher, settled = Findings(), Matcher(form, is_greedy=True), Matcher(form), set()
     for term, tensors in reversed(results.items()):
         if tensors[0].node in settled or (among is not None and tensors[0].node not in among):
             continue
-        outcome = matcher.root(root, form.value(tensors[0]))
+        shortcuts, outcome = greedy.shortcuts, greedy.root(root, form.value(tensors[0]))
+        if isinstance(outcome, Miss) and greedy.shortcuts > shortcuts:
+            outcome = matcher.root(root, form.value(tensors[0]))
         if isinstance(outcome, Miss):
             if findings.miss is None or outcome.progress >= findings.miss.progress:
                 findings.miss = outcome
@@ -154,7 +158,7 @@ def _delimited(
     form: NormalForm, term: Term, slots: Slots, bindings: Bindings, results: list[Tensor]
 ) -> tuple[Occurrence, list[Tensor]]:
     """Also gives the intermediate results, nearest to the end first."""
-    given = {captured.term for captured in captures_in(bindings)}
+    given = {term for captured in captures_in(bindings) for term in _held(form, captured.term)}
     views = [view for taken in given for view in (form.home(taken), form.source(taken)) if view]
     given |= {form.value(view.tensor).term for view in views}
     region, seen = list(results), set(results)
@@ -165,6 +169,13 @@ def _delimited(
                 region.append(source)
     inner = [tensor for tensor in region if _is_intermediate(form.value(tensor).term, term, given, form)]
     return Occurrence(term, slots, bindings, results, {tensor.node for tensor in region}, given), inner
+
+
+def _held(form: NormalForm, term: Term) -> list[Term]:
+    """The term or, if no tensor holds it, those that it is made from."""
+    if (matrix := form.matrix(term)) is None:
+        return [term]
+    return [form.value(tensor).term for tensor in matrix.sources]
 
 
 def _is_intermediate(term: Term, result: Term, given: set[Term], form: NormalForm) -> bool:

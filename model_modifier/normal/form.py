@@ -17,7 +17,9 @@ from model_modifier.graph.variables import may_write_variables
 from model_modifier.normal.algebra import Algebra
 from model_modifier.normal.layout import Layouts, Value
 from model_modifier.normal.lowering import Lowering
+from model_modifier.normal.mixing import Matrix, Mixing, Selection
 from model_modifier.normal.movement import MOVES, Movement
+from model_modifier.normal.rotation import Rotation
 from model_modifier.normal.terms import CONSTANT, LEAF, Term, Terms, View
 from model_modifier.shapes.constants import decoded, element_count, vector
 from model_modifier.shapes.rules import infer_shapes
@@ -34,6 +36,7 @@ class NormalForm:
     """The values of the tensors of `nodes`, which are in order and include all of their ancestors.
 
     A literal form keeps the graph's own grouping of sums, products and axes. Any subgraph can be written down from it.
+    With `mixes`, rotations and selections become products, as `Mixing` explains.
     `Shapes` explains `assumed_rank` and `trusted`.
     """
 
@@ -43,6 +46,7 @@ class NormalForm:
         outputs: Iterable[Tensor],
         *,
         is_literal: bool = False,
+        mixes: bool = False,
         halves: Collection[int] | None = None,
         assumed_rank: int | None = None,
         trusted: Container[Node] | None = None,
@@ -63,6 +67,7 @@ class NormalForm:
         self.writes_variables = any(map(may_write_variables, nodes))
         self._is_literal = is_literal
         self._lowering = Lowering(self.shapes, self.algebra, self.value, is_literal=is_literal)
+        self.mixing = Mixing(nodes, self.shapes, self.algebra, self.value) if mixes else None
         self._values: dict[Tensor, Value] = {}
         self._first_of_kind: dict[Hashable, Node] = {}
         self._lower_all()
@@ -85,6 +90,15 @@ class NormalForm:
     def source(self, term: Term) -> View:
         """Like `home`, but for part of a tensor that is taken as given, such as a variable, that whole tensor."""
         return term.view if term.op == LEAF else self.algebra.homes[term]
+
+    def matrix(self, term: Term) -> Matrix | None:
+        """The matrix of `Mixing` that a term is, or is a part of."""
+        return self.mixing.matrices.get(term.view.tensor) if self.mixing and term.op == LEAF else None
+
+    def meaning(self, term: Term, slots: tuple[int, ...]) -> Rotation | Selection | None:
+        """That of a whole matrix, if `slots` keep its axes in their order."""
+        matrix = self.matrix(term)
+        return matrix.meaning if matrix and slots == (0, 1, 2) and not term.view.is_slice else None
 
     def is_move(self, node: Node) -> bool:
         return (node.op in MOVES and node not in self.opaque) or self._is_exact_cast(node)
@@ -178,6 +192,9 @@ class NormalForm:
                 values = values or [*map(self._lowering.lowered, results)]
             except UnsupportedError as reason:
                 self.declined[node] = str(reason)
+            if self.mixing and (mixed := self.mixing.mixed(node, has_rule=values is not None)):
+                self.opaque.add(node)
+                values = [mixed]
         if values is None:
             self.opaque.add(node)
             results = [result for result in results if self.shapes.has_shape(result)]

@@ -9,6 +9,7 @@ from model_modifier.op.node import Description, objects_in
 
 BATCH = 4
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
+_NARROW = 64
 _POSITION_OFFSET = 2
 """RoBERTa's positions start here."""
 
@@ -23,7 +24,14 @@ class Inputs:
     def longest(self, wanted: int) -> int:
         """A length up to `wanted` that the tables of positions hold."""
         counted = (lookup for lookup in self._lookups if _counts_positions(lookup["index"]))
-        return max(1, min([wanted, *(lookup["rows"] - _POSITION_OFFSET for lookup in counted)]))
+        rotary = (layer["attention"].get("rotary", {}).get("rows", wanted) for layer in self._description["layers"])
+        return max(1, min([wanted, *rotary, *(lookup["rows"] - _POSITION_OFFSET for lookup in counted)]))
+
+    def past_windows(self, length: int) -> int:
+        """`length` more than the reach of any narrow window, so that its edges show."""
+        windows = (mask.get("window", {}) for mask in self._description.get("masks", ()))
+        sides = (window.get(side, 0) for window in windows for side in ("before", "after"))
+        return length + max((side for side in sides if side <= _NARROW), default=0)
 
     def all(self, random: np.random.Generator, length: int) -> list[np.ndarray]:
         """One array for each input, in order."""

@@ -127,10 +127,8 @@ def test_mixed_precision_fuses_whole(policy, tmp_path):
     assert np.linalg.norm(after.astype(float) - truth) < np.linalg.norm(before.astype(float) - truth)
 
 
-@pytest.mark.parametrize(
-    ("class_name", "feature"), [("TFRoFormerModel", "of another kind"), slow("TFConvBertModel", "of another kind")]
-)
-def test_another_kind_of_attention_is_refused(class_name, feature, tmp_path):
-    model = build(class_name, **TEXT | {"num_attention_heads": 4, "embedding_size": 24})
-    with pytest.raises(RefusalError, match=f"2 layers stay in TensorFlow because of .*{feature}"):
+@pytest.mark.slow
+def test_another_kind_of_attention_is_refused(tmp_path):
+    model = build("TFConvBertModel", **TEXT | {"num_attention_heads": 4, "embedding_size": 24})
+    with pytest.raises(RefusalError, match=r"2 layers stay in TensorFlow because of .*of another kind"):
         replace(save(model, tmp_path / "model"), tmp_path / "fused", check=False)

@@ -206,7 +206,8 @@ class Reference:
         for lookup in embeddings["lookups"]:
             one_hot = self.per_token(lookup["index"]) == np.arange(lookup["rows"])
             x = x + one_hot @ self.view(lookup["table"], lookup["rows"], embeddings["size"]) * lookup.get("factor", 1)
-        return functools.reduce(self.step, embeddings.get("steps", []), x)
+        x = functools.reduce(self.step, embeddings.get("steps", []), x)
+        return x * self.per_token(embeddings.get("row_factor", 1))
 
     def turn(self, x, rotary):
         if rotary is None:

@@ -114,6 +114,7 @@ def test_embeddings_with_counted_positions_a_scale_and_a_projection(size):
             {"op": "norm", **model.norm(size)},
             model.dense_step(size, 20),
         ],
+        "row_factor": op("divide", KEEP, op("add", KEY, 1)),
     }
     inputs = model.inputs()
     assert_matches(model, inputs, inputs[1])

@@ -102,7 +102,9 @@ LOOK_ALIKES = {
     "values are the keys": {"project": projected(lambda _, q, k, v: (q, k, k))},
     "keys from elsewhere": {"project": keys_from_elsewhere},
     "one head of keys": {"project": one_head_of_keys},
-    "rotary positions": {"project": projected(lambda self, q, k, v: (rotated(self, q), rotated(self, k), v))},
+    "channels reversed by position": {
+        "project": projected(lambda self, q, k, v: (rotated(self, q), rotated(self, k), v))
+    },
     "scaled values": {"project": projected(lambda _, q, k, v: (q, k, v * 0.5))},
     "scaled residual": {"add": lambda self, x, change: 1.4 * x + change},
     "halved sublayer": {"add": lambda self, x, change: x + 0.5 * change},
@@ -157,6 +159,11 @@ FUSED = {
     "heads merged strided",
     "values are the keys",
     "scale of one plus gamma",
+    "one head of keys",
+    "layer scale",
+    "one norm before, one after",
+    "root mean square",
+    "gated feed-forward",
 }
 """The op can compute these. All others are refused."""
 

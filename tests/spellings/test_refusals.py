@@ -24,15 +24,10 @@ def rotary(self, x):
     angles = tf.cast(tf.range(self.length), tf.float32)[:, None, None] * tf.constant([1.0, 0.1, 1.0, 0.1])
 
     def turned(x):
-        return tf.multiply(x, tf.cos(angles), "odd") + tf.concat([-x[..., 2:], x[..., :2]], -1) * tf.sin(angles)
+        return tf.multiply(x, tf.cos(angles), "odd") + tf.concat([x[..., 2:], -x[..., :2]], -1) * tf.sin(angles)
 
     queries, keys, values = Encoder.project(self, x)
     return turned(queries), turned(keys), values
-
-
-def gated(self, x):
-    up = tf.matmul(x, self.parameter("up", 12, 20), name="odd")
-    return self.dense("output", self.activate(self.dense("gate", x, 20)) * up, 12)
 
 
 def adapter(self, x, change):
@@ -55,15 +50,12 @@ def cross(self, x):
 
 
 FEATURES = {
-    "a layer scale": {"add": lambda self, x, change: x + tf.multiply(change, self.parameter("scale", 12), "odd")},
     "an adapter": {"add": adapter},
-    "a gated feed-forward layer": {"feed": gated},
-    "rotary positions": {"project": rotary},
-    "RMS norm": {"norm": lambda self, _, x: x * tf.math.rsqrt(tf.reduce_mean(tf.square(x, "odd"), -1, True) + 1e-6)},
+    "rotary positions of another kind": {"project": rotary},
     "a bias that depends on the queries": {"attend": relative},
     "an activation that BertOp lacks, Elu": {"activate": lambda self, x: tf.nn.elu(x, "odd")},
-    "an activation that BertOp lacks.": {
-        "activate": lambda self, x: tf.multiply(x, tf.tanh(tf.nn.softplus(x), "odd"), "odd")
+    "a step that an encoder layer does not have, Softplus": {
+        "activate": lambda self, x: x * tf.tanh(tf.nn.softplus(x, "odd"))
     },
     "dropout that is on": {"softmax": lambda self, s: tf.nn.dropout(tf.nn.softmax(s), 0.1, name="odd")},
     "a factor of 1.4 ": {"add": lambda self, x, change: tf.multiply(x, 1.4, "odd") + change},
