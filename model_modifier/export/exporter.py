@@ -56,6 +56,8 @@ def _write_model(plan: Plan, text: TextInput, folder: Path) -> None:
             return _ROUTES[name](plan, text, folder)
         except RefusalError as error:
             causes.append(f"\n  by the route {name}: {error}")
+    if "auto_map" in plan.config and not plan.variant.trust_remote_code:
+        causes.append("\nIt brings code of its own: read that, and pass --trust-remote-code to run it.")
     raise RefusalError(f"cannot load {plan.source.name}{''.join(causes)}")
 
 
