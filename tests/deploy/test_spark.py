@@ -1,7 +1,9 @@
 import ipaddress
+import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,6 +18,7 @@ from model_modifier.evaluate.predictor import Predictor
 from model_modifier.evaluate.tokens import Tokenizer
 from model_modifier.settings import Settings
 from tests.evaluate.tiny import sentences
+from tests.runtime.servers import ROOT, VARIABLES
 
 pyspark = pytest.importorskip("pyspark", reason="needs the extra `spark`")
 
@@ -58,6 +61,26 @@ def test_null_texts_keep_their_rows(tiny_classifier):
     expected = logits_of(tiny_classifier.stock, [("the cat", "is cute"), "who ran home", ""])
     np.testing.assert_allclose([first, *others], expected, atol=2e-4)
     assert scorer.add_outputs(records.slice(1, 1)).column("logits").to_pylist() == [None]
+
+
+WITHOUT_TENSORFLOW = """
+import sys
+sys.modules["tensorflow"] = sys.modules["model_modifier"] = None
+from pathlib import Path
+import pyarrow
+from examples import spark_score
+from model_modifier_runtime.spark import Scorer
+
+scorer = Scorer(spark_score.Scoring(Path(sys.argv[1])))
+print(scorer.add_outputs(pyarrow.record_batch({"text": sys.argv[2:]})).column("logits").to_pylist())
+"""
+
+
+def test_a_standalone_folder_is_scored_with_no_tensorflow():
+    stored = ROOT / "tests/formats/standalone_1"
+    command = [sys.executable, "-c", WITHOUT_TENSORFLOW, stored / "model", "the cat sat on the mat", "who ran home ?"]
+    found = json.loads(subprocess.check_output(command, env=VARIABLES))
+    np.testing.assert_allclose(found, json.loads((stored / "logits.json").read_text())[:2], atol=2e-4)
 
 
 @needs_java
