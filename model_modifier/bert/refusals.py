@@ -222,7 +222,7 @@ class _Layer:
             return Cause(_PARTS["attention"], self._own.scores)
         node = miss.term.origin if miss.term.origin in self._nodes else self._own.scores
         expected = f", where the pattern has {miss.expected}" + f", as in {miss.context}" * bool(miss.context)
-        if node and node.op in ops.RESHAPES and node in self._form.declined:
+        if node and node.op in ops.RESHAPES and "cannot be related" in self._form.declined.get(node, ""):
             way_out = "Take its sizes from `tf.shape` of its input, or export the model with fixed shapes"
             return Cause("a reshape whose sizes cannot be related to those of its input", node, way_out)
         if miss.expected.startswith("the same `input`"):
