@@ -88,13 +88,13 @@ class Compound(Expression):
 
 class Add(Compound):
     def measure(self) -> tuple[int, int, bool]:
-        factors = max(operand.factors for operand in self.operands) if any(map(is_optional, self.operands)) else 1
+        factors = max(operand.factors for operand in self.operands) if _may_stand_alone(self.operands) else 1
         return sum(operand.addends for operand in self.operands), factors, _any_takes_scale(self.operands)
 
 
 class Multiply(Compound):
     def measure(self) -> tuple[int, int, bool]:
-        addends = max(operand.addends for operand in self.operands) if any(map(is_optional, self.operands)) else 1
+        addends = max(operand.addends for operand in self.operands) if _may_stand_alone(self.operands) else 1
         return addends, sum(operand.factors for operand in self.operands), _any_takes_scale(self.operands)
 
 
@@ -152,6 +152,11 @@ class Step:
 
 def is_optional(expression: Expression) -> bool:
     return isinstance(expression, Take | Number) and expression.is_optional
+
+
+def _may_stand_alone(operands: list[Expression]) -> bool:
+    """Whether one of them may be all that is there."""
+    return sum(not is_optional(operand) for operand in operands) < 2
 
 
 def _any_takes_scale(expressions: list[Expression]) -> bool:

@@ -63,11 +63,15 @@ class Matcher:
         self._algebra = form.algebra
         self._done: dict[tuple[Step, Term, Slots, float], Outcome] = {}
 
-    def root(self, step: Step, value: Value) -> tuple[Slots, Bindings] | Miss:
-        """Tries each way to name the axes of a tensor, starting with the order in which it holds them."""
+    def root(self, step: Step, value: Value, *, keeps_last: bool = False) -> tuple[Slots, Bindings] | Miss:
+        """Tries each way to name the axes of a tensor, starting with the order in which it holds them.
+
+        With `keeps_last`, only those in which its last axis is the step's.
+        """
         order = sorted(range(len(value.places)), key=value.places.__getitem__)
         furthest = Miss(value.term, f"`{step.name}`")
-        for choice in islice(permutations(range(step.rank), len(order)), MOST_TRIES):
+        choices = islice(permutations(range(step.rank), len(order)), MOST_TRIES)
+        for choice in (choice for choice in choices if not keeps_last or choice[-1:] == (step.rank - 1,)):
             slots = tuple(choice[order.index(axis)] for axis in range(len(order)))
             with _deep_recursion():
                 outcome = exactly(self._step(step, value.term, slots, 1.0), value.term, f"`{step.name}`", TOLERANCE)

@@ -124,7 +124,7 @@ class Repair:
         return min(inside, key=lambda node: bool(found and form.value(node.output).term in found.given), default=None)
 
     def _match(self, form: NormalForm) -> Occurrence | None:
-        findings = search(form, self._root, among=self._ends)
+        findings = search(form, self._root, among=self._ends, is_quick=True)
         matches = [*findings.occurrences, *(leak.occurrence for leak in findings.leaks if not leak.is_circular)]
         return next((found for found in matches if self._anchor in found.nodes), None)
 

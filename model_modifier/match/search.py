@@ -105,8 +105,11 @@ def search_form(
     return form, findings
 
 
-def search(form: NormalForm, root: Step, among: Container[Node] | None = None) -> Findings:
-    """Works from the outputs back, so that each match is as large as it can be. Each ends at one of `among`."""
+def search(form: NormalForm, root: Step, among: Container[Node] | None = None, *, is_quick: bool = False) -> Findings:
+    """Works from the outputs back, so that each match is as large as it can be. Each ends at one of `among`.
+
+    A quick search is only greedy, and takes the channels to come last, so it may miss a match.
+    """
     results: dict[Term, list[Tensor]] = defaultdict(list)
     for tensor, value in form.computed():
         is_own = tensor.node.is_pure and not form.is_move(tensor.node) and not tensor.port
@@ -116,8 +119,8 @@ def search(form: NormalForm, root: Step, among: Container[Node] | None = None) -
     for term, tensors in reversed(results.items()):
         if tensors[0].node in settled or (among is not None and tensors[0].node not in among):
             continue
-        shortcuts, outcome = greedy.shortcuts, greedy.root(root, form.value(tensors[0]))
-        if isinstance(outcome, Miss) and greedy.shortcuts > shortcuts:
+        shortcuts, outcome = greedy.shortcuts, greedy.root(root, form.value(tensors[0]), keeps_last=is_quick)
+        if isinstance(outcome, Miss) and greedy.shortcuts > shortcuts and not is_quick:
             outcome = matcher.root(root, form.value(tensors[0]))
         if isinstance(outcome, Miss):
             if findings.miss is None or outcome.progress >= findings.miss.progress:

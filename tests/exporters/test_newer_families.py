@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from model_modifier.export import exporter
 from model_modifier.extract_pattern import extract_pattern
 from model_modifier.match.recipe_pb2 import Recipe
 from model_modifier.replace import replace
@@ -130,3 +131,12 @@ def test_compact_int8_stays_close(name, tmp_path):
 
     cosines = (expected * actual).sum(1) / np.linalg.norm(expected, axis=1) / np.linalg.norm(actual, axis=1)
     assert cosines.min() > 0.99
+
+
+@pytest.mark.slow
+def test_the_exporter_passes_over_a_keras_graph_that_does_not_fuse(tmp_path, monkeypatch):
+    """The committed trace stands in for PyTorch."""
+    monkeypatch.setattr(exporter, "has_pytorch", lambda: True)
+    monkeypatch.setitem(exporter._ROUTES, "pytorch", exporter.export_from_onnx)
+
+    assert_pools_like_pytorch("deberta_v3", tmp_path, "mean", route=None)

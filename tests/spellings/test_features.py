@@ -271,10 +271,12 @@ LOOK_ALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
+@pytest.mark.usefixtures("no_repairs")
 def test_a_look_alike_is_left_alone(name, tmp_path):
     assert "stay" in refusal(save_frozen(modern(**LOOK_ALIKES[name]), tmp_path))
 
 
+@pytest.mark.usefixtures("no_repairs")
 def test_keys_with_other_positions_are_left_alone(tmp_path):
     def project(self, x):
         queries, keys, values = Encoder.project(self, x)
