@@ -42,8 +42,8 @@ def compact(model: Model) -> Model:
         for graph in graphs:
             _compact_signatures(graph)
         model = serving_model(model, graphs)
-        for graph in model.graphs:
-            _inline_signatures(graph)
+        for served in model.graphs:
+            _inline_signatures(served)
     if not bert_ops(model) or not all(description_of(node).get("compact") for node in bert_ops(model)):
         raise RefusalError(f"{model.path} has no {OP} that a signature runs directly. Leave --compact out.")
     return model
