@@ -227,6 +227,8 @@ class _Layer:
             return Cause("a reshape whose sizes cannot be related to those of its input", node, way_out)
         if miss.expected.startswith("the same `input`"):
             return Cause("keys, values or a residual from another tensor, as in cross-attention", node, detail=expected)
+        if miss.expected.startswith("the same `rotation`"):
+            return Cause(_FEATURES["rotary"], node, detail=expected)
         if miss.expected.startswith("the same size"):
             return Cause("queries, keys and values that differ in their heads", node, detail=expected)
         part = _PARTS.get(

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from model_modifier.graph.ops import ELEMENTWISE
 from model_modifier.graph.unsupported import UnsupportedError
@@ -23,6 +24,8 @@ _NAMED_NUMBERS = {"pi": math.pi, "inf": math.inf}
 RESERVED = FUNCTIONS | REDUCTIONS | {*_NAMED_NUMBERS, *keyword.kwlist, "op", "optional", "where"}
 
 Named = Step | Capture
+_text = lru_cache(maxsize=4096)(ast.unparse)
+"""A definition is compiled once for each use, and this is most of that work."""
 
 
 class PatternError(Exception):
@@ -77,7 +80,7 @@ def _parse(definition: Definition) -> tuple[str, _Template]:
 def _axes(index: ast.expr) -> Axes:
     """A `1` stands for a dimension of that size, and gets a name that nothing else can have."""
     listed = enumerate(index.elts if isinstance(index, ast.Tuple) else [index])
-    axes = _names([ast.Name(f"1.{at}") if ast.unparse(axis) == "1" else axis for at, axis in listed])
+    axes = _names([ast.Name(f"1.{at}") if _text(axis) == "1" else axis for at, axis in listed])
     if len(axes) > MAX_AXES:
         raise PatternError(f"[{', '.join(axes)}] has more than {MAX_AXES} axes")
     return axes
@@ -86,7 +89,7 @@ def _axes(index: ast.expr) -> Axes:
 def _names(nodes: list[ast.expr]) -> tuple[str, ...]:
     names = tuple(node.id for node in nodes if isinstance(node, ast.Name))
     if len(set(names)) != len(nodes):
-        raise PatternError(f"`{', '.join(map(ast.unparse, nodes))}` must be a list of different names")
+        raise PatternError(f"`{', '.join(map(_text, nodes))}` must be a list of different names")
     return names
 
 
@@ -170,13 +173,13 @@ class _Formula:
                 node = call
         match node:
             case ast.Call(func=ast.Attribute(value=ast.Name(id="op"), attr=name), args=inputs, keywords=[]):
-                return ex.Op(ast.unparse(node), [self._op_input(given) for given in inputs], name, axes, port)
+                return ex.Op(_text(node), [self._op_input(given) for given in inputs], name, axes, port)
         return self._expression(node, axes)
 
     def _op_input(self, node: ast.expr) -> Expression:
         if isinstance(node, ast.Subscript):
             return self._indexed(node, _axes(node.slice))
-        return ex.Literal(ast.unparse(node), self._numbers(node))
+        return ex.Literal(_text(node), self._numbers(node))
 
     def _numbers(self, node: ast.expr) -> object:
         if isinstance(node, ast.List):
@@ -186,7 +189,7 @@ class _Formula:
         return literal.value
 
     def _expression(self, node: ast.expr, axes: Axes) -> Expression:
-        text = ast.unparse(node)
+        text = _text(node)
         match node:
             case ast.Constant(value=int() | float() as value):
                 return ex.Literal(text, float(value))
@@ -209,7 +212,7 @@ class _Formula:
         raise PatternError(f"`{text}` is not understood")
 
     def _sum(self, node: ast.BinOp, axes: Axes) -> Expression:
-        text = ast.unparse(node)
+        text = _text(node)
         left, right = self._expression(node.left, axes), self._expression(node.right, axes)
         if isinstance(node.op, ast.Sub):
             right = _product(f"-{right.text}", [right], -1.0)
@@ -242,7 +245,7 @@ class _Formula:
         return ex.Number(named.name, named.name)
 
     def _indexed(self, node: ast.Subscript, known: Axes) -> Expression:
-        text, named, axes = ast.unparse(node), self._named(node.value), _axes(node.slice)
+        text, named, axes = _text(node), self._named(node.value), _axes(node.slice)
         if unknown := [axis for axis in axes if axis not in known and axis.isidentifier()]:
             raise PatternError(f"the axis `{unknown[0]}` is neither on the left side nor reduced")
         if len(axes) != (named.rank if isinstance(named, Step) else len(named.size)):
@@ -252,7 +255,7 @@ class _Formula:
         if named.kind == Capture.NUMBER:
             raise PatternError(f"`{named.name}` is a number, which has no axes")
         self.captures[named.name] = None
-        return ex.Take(f"{named.name}[{ast.unparse(node.slice).strip('()')}]", named, axes)
+        return ex.Take(f"{named.name}[{_text(node.slice).strip('()')}]", named, axes)
 
     def _named(self, node: ast.expr) -> Named:
         match node:
@@ -260,7 +263,7 @@ class _Formula:
                 return self._arguments[name] if name in self._arguments else self._compiler.named(name, [])
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
                 return self._compiler.named(name, [self._named(argument) for argument in arguments])
-        raise PatternError(f"`{ast.unparse(node)}` must be the name of a capture or a definition")
+        raise PatternError(f"`{_text(node)}` must be the name of a capture or a definition")
 
 
 def _power(text: str, base: Expression, exponent: float) -> Expression:

@@ -287,7 +287,7 @@ def test_keys_with_other_positions_are_left_alone(tmp_path):
 
 
 def band(self, below, above):
-    return tf.linalg.band_part(tf.ones([self.length, self.length]), below, above) > 0
+    return tf.linalg.band_part(tf.ones([self.length, self.length]), tf.minimum(below, self.length), above) > 0
 
 
 REACHES = {
