@@ -6,6 +6,7 @@ import pytest
 from model_modifier.export import exporter
 from model_modifier.extract_pattern import extract_pattern
 from model_modifier.match.recipe_pb2 import Recipe
+from model_modifier.op import summary
 from model_modifier.replace import replace
 from tests.export.families import export_family
 from tests.exporters.judge import (
@@ -61,9 +62,10 @@ def assert_pools_like_pytorch(name, folder, pooling, route="onnx"):
         "last": hidden[np.arange(len(mask)), (mask * np.arange(mask.shape[1])).argmax(1)],
     }
 
+    rows = "picked" if pooling == "last" else "unmasked"
     assert fused_runs(result) == [4 if name == "modernbert" else 2]
     assert work_outside(result) == set()
-    assert rows_read(result) == {"num_row_masks"}
+    assert [summary.rows_read(description) for description in descriptions(result)] == [rows]
     assert windows_of(result) == WINDOWS[name]
     np.testing.assert_allclose(Loaded(result)(inputs)["sentence_embedding"], expected[pooling], rtol=0, atol=TOLERANCE)
     assert_same_answers(Loaded(original), Loaded(result))
