@@ -71,8 +71,8 @@ def _linear(kind: str, formula: Formula) -> list[Draft] | None:
 
 def _window(formula: Formula) -> Draft | None:
     """One formula in a run of distances around 0, and one number everywhere else."""
-    edges: list[int] = sorted(
-        {edge + 1 for column in _columns(formula) for edge in np.flatnonzero(column[1:] != column[:-1])}
+    edges = sorted(
+        {int(edge) + 1 for column in _columns(formula) for edge in np.flatnonzero(column[1:] != column[:-1])}
     )
     if not 0 < len(edges) <= _MOST_EDGES:
         return None

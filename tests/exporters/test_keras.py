@@ -68,8 +68,8 @@ def test_multi_head_attention_fuses(library, options, tmp_path):
 
     # Keras 3's export passes an implicit mask to the first layer only, so the two layers differ.
     differ = library is keras and options["masking"] == "implicit"
-    assert fused_runs(fused) == ([1, 1] if differ else [2])
-    assert [bool(layer["attention"]["masks"]) for layer in descriptions(fused)[0]["layers"]] == [True, False]
+    assert fused_runs(fused) == [2]
+    assert [bool(layer["attention"]["masks"]) for layer in descriptions(fused)[0]["layers"]] == [True, not differ]
     assert not nodes_of(fused, "Softmax")
     assert_same_answers(Loaded(original), Loaded(fused))
 
