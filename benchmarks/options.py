@@ -52,7 +52,7 @@ def workload(name: str) -> str:
 
 
 def plan_of(args: argparse.Namespace) -> Plan:
-    precisions = args.precision or [each for each in PRECISIONS if each != "bfloat16" or machine.has_bfloat16()]
+    precisions = args.precision or [name for name in PRECISIONS if name != "bfloat16" or machine.has_bfloat16()]
     model, engines = MODELS[args.model], args.engine or list(ENGINES)
     contestants = choose_contestants([name for name in engines if name not in model.unable], precisions)
     if not contestants:

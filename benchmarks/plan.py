@@ -60,7 +60,9 @@ class Plan:
             if workload.length > tokenizer.max_length:
                 raise RefusalError(f"{workload.name} is too long: the model takes {tokenizer.max_length} tokens")
         self.sst2 = sst2_batches(options.sst2, batcher) if options.sst2 else None
-        self.paths = {each: self.files.for_contestant(each, batcher.samples()) for each in options.contestants}
+        self.paths = {
+            contestant: self.files.for_contestant(contestant, batcher.samples()) for contestant in options.contestants
+        }
 
     def _describe(self, name: str, batch: Batch) -> Workload:
         """Counts only work that an output needs: no padding that is unread, and no last layer under a classifier."""

@@ -28,7 +28,7 @@ class Encoder(tf.Module):
     def serve(self, x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         by_head = [tf.shape(x)[0], tf.shape(x)[1], _HEADS, _WIDTH // _HEADS]
         for *projections, merge, up, down in self.layers:
-            queries, keys, values = (tf.reshape(tf.tensordot(x, each, 1), by_head) for each in projections)
+            queries, keys, values = (tf.reshape(tf.tensordot(x, rows, 1), by_head) for rows in projections)
             scores = tf.einsum("bind,bjnd->bnij", queries, keys) / 4 - 1e9 * (1 - mask[:, None, None])
             context = tf.reshape(tf.einsum("bnij,bjnd->bind", tf.nn.softmax(scores), values), tf.shape(x))
             x = _normalised(x + tf.tensordot(context, merge, 1))

@@ -22,7 +22,7 @@ def markdown(results: Results) -> str:
 
 def times(results: Results) -> str:
     names = [workload.name for workload in results.workloads]
-    tokens = ["tokens", *(f"{each.tokens} of {each.batch_size * each.length}" for each in results.workloads)]
+    tokens = ["tokens", *(f"{load.tokens} of {load.batch_size * load.length}" for load in results.workloads)]
     lines = [
         [row.name, *(f"{1000 * row.median(name):.1f} ±{row.spread(name):.0%}" for name in names)]
         for row in results.rows
@@ -37,7 +37,7 @@ def ratios(results: Results, ours: Row) -> str:
     ]
     lines = [[row.name, *(f"{row.median(name) / ours.median(name):.2f}" for name in names)] for row in rivals]
     if ours.peak:
-        shares = (f"{each.operations / ours.median(each.name) / ours.peak:.0%}" for each in results.workloads)
+        shares = (f"{load.operations / ours.median(load.name) / ours.peak:.0%}" for load in results.workloads)
         lines.append([f"share of the multiply-add peak ({ours.peak / 1e9:.0f} Gop/s)", *shares])
     return table(["against", *names], lines)
 

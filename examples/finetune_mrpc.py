@@ -89,7 +89,7 @@ def training_step(model: Any, recipe: Recipe, steps: int) -> Callable[[Features,
     if not 0 <= recipe.frozen_layers < model.config.num_hidden_layers:
         raise RefusalError(f"the model has {model.config.num_hidden_layers} layers: give fewer --frozen_layers")
     frozen = ["/embeddings/", *(f"/layer_._{index}/" for index in range(recipe.frozen_layers))]
-    variables = [each for each in model.trainable_variables if not any(part in each.name for part in frozen)]
+    variables = [weight for weight in model.trainable_variables if not any(part in weight.name for part in frozen)]
 
     def learning_rate() -> tf.Tensor:
         done = tf.cast(optimizer.iterations, tf.float32)

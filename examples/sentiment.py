@@ -78,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     conversions = [Conversion(args.original, args.quantization, args.bfloat16, always_fuse=args.compare)]
     if args.compare or is_demo:
         conversions.insert(0, Conversion(original=True))
-    opened = (open_model(args.model, each, options.wiring(args), args.tokenizer) for each in conversions)
+    opened = (open_model(args.model, conversion, options.wiring(args), args.tokenizer) for conversion in conversions)
     models = {model.encoder: model for model in opened}
 
     texts = args.texts or SAMPLES

@@ -100,7 +100,7 @@ def _encoder(model: Model, bodies: Iterator[Body]) -> Pattern:
 def _subgraph(model: Model, body: Body, seeds: Sequence[Node], barriers: Collection[Node]) -> Pattern:
     seed = max(seeds, key=body.nodes.index)
     nodes = body.behind([seed])
-    if apart := [each for each in seeds if each not in nodes]:
+    if apart := [other for other in seeds if other not in nodes]:
         raise RefusalError(f"A pattern has one result, but {seed} does not depend on {apart[0]}. Extract each alone.")
     try:
         return _whole_layers(nodes, seed, barriers) or describe(nodes, seed.output, barriers)

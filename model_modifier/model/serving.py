@@ -64,8 +64,8 @@ class ServingGraph:
         needed = {handles.get(name, name): variable for name, variable in needed.items()}
         keep_nodes(self.graph, ancestors(self.graph.top_level(), _named_tensors(self._meta_graph)))
         # The parts of a partitioned variable share a key, and are saved apart.
-        keys = {name: f"{each.key}{each.origin or ''}" for name, each in needed.items()}
-        values = {keys[name]: self.graph.checkpoint.value(each) for name, each in needed.items()} | self._added
+        keys = {name: f"{variable.key}{variable.origin or ''}" for name, variable in needed.items()}
+        values = {keys[name]: self.graph.checkpoint.value(variable) for name, variable in needed.items()} | self._added
         self._declare(keys | {key: key for key in self._added}, values)
         return values
 
@@ -131,7 +131,7 @@ def _variable_like(value: np.ndarray) -> tf.Variable:
 def _named_tensors(meta_graph: MetaGraphDef) -> list[str]:
     """All that a loader or a caller looks up by name."""
     collections = meta_graph.collection_def.values()
-    listed_assets = [AssetFileDef.FromString(each.value) for stored in collections for each in stored.any_list.value]
+    listed_assets = [AssetFileDef.FromString(asset.value) for stored in collections for asset in stored.any_list.value]
     ends = (end for signature in meta_graph.signature_def.values() for end in (signature.inputs, signature.outputs))
     return [
         *(tensor for end in ends for tensor in tensors_of(end).values()),
@@ -143,7 +143,7 @@ def _named_tensors(meta_graph: MetaGraphDef) -> list[str]:
 def serving_model(model: Model, graphs: list[ServingGraph]) -> Model:
     """Finishes `graphs`, and drops the model's other meta graphs."""
     values = {key: value for graph in graphs for key, value in graph.finish().items()}
-    kept = tuple(each.graph for each in graphs)
+    kept = tuple(served.graph for served in graphs)
     for position in reversed(range(len(model.graphs))):
         if model.graphs[position] not in kept:
             del model.proto.meta_graphs[position]
