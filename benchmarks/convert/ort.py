@@ -5,6 +5,7 @@ import io
 import onnx
 import torch
 from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 
 from benchmarks.convert.source import as_arguments, load_source
@@ -28,9 +29,11 @@ def convert(conversion: Conversion) -> None:
         opset_version=17,
         dynamo=False,  # The optimiser knows the tracing exporter's graphs.
     )
-    fused = optimize_model(
-        onnx.load_from_string(exported.getvalue()), "bert", config.num_attention_heads, config.hidden_size, opt_level=0
-    )
+    fusions = FusionOptions("bert")
+    # Symbolic shape inference takes many minutes and over 13 GB on DeBERTa's graph.
+    fusions.enable_shape_inference = config.model_type != "deberta-v2"
+    traced = onnx.load_from_string(exported.getvalue())
+    fused = optimize_model(traced, "bert", config.num_attention_heads, config.hidden_size, fusions, opt_level=0)
     attention_nodes = fused.get_fused_operator_statistics()["Attention"]
     if config.model_type in FUSED_ATTENTION and attention_nodes != config.num_hidden_layers:
         raise RuntimeError(f"the optimiser fused {attention_nodes} of {config.num_hidden_layers} attention blocks")

@@ -86,7 +86,9 @@ def _item(index: Index) -> Any:
 
 
 _READERS: dict[str, Callable[[Tensor, Shapes], Step]] = {
-    **dict.fromkeys([*ops.IDENTITIES, "IdentityN"], lambda tensor, _: (tensor.node.inputs[tensor.port], [])),
+    **dict.fromkeys(
+        [*ops.IDENTITIES, "IdentityN", "EnsureShape"], lambda tensor, _: (tensor.node.inputs[tensor.port], [])
+    ),
     "Cast": _cast,
     "OnesLike": lambda tensor, _: (tensor.node.inputs[0], [{"op": "fill", "value": 1}]),
     "ZerosLike": lambda tensor, _: (tensor.node.inputs[0], [{"op": "fill", "value": 0}]),

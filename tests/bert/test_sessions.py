@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from model_modifier.errors import RefusalError
 from model_modifier.replace import replace
 from tests.exporters.judge import InSession, assert_same_answers, feed, fused_runs, masks, rows_read
 from tests.spellings.checks import assert_fuses, changed, fuse
@@ -53,10 +52,9 @@ def test_an_encoder_fuses_between_an_old_conditional_and_an_old_loop(tmp_path):
 
 
 @pytest.mark.usefixtures("old_control_flow")
-def test_a_layer_inside_an_old_conditional_is_left(tmp_path):
+def test_a_layer_inside_an_old_conditional_fuses(tmp_path):
     encoder = changed(layer=lambda self, x: tf.cond(self.length > 3, lambda: Encoder.layer(self, x), lambda: x))
-    with pytest.raises(RefusalError, match="Nothing in"):
-        replace(save_frozen(encoder, tmp_path), tmp_path / "fused.pb")
+    assert_fuses(encoder, tmp_path, [1, 1])
 
 
 def halved(x):

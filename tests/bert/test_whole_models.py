@@ -100,7 +100,7 @@ def test_a_text_gives_the_same_bits_in_any_batch_and_with_any_padding(precision,
     [
         (
             lambda ids: np.where(np.arange(8) == 7, 50, ids),
-            "must be smaller than the embedding layer's input dimension|= 50 is not in",
+            "must be smaller than the embedding layer|= 50 is not in",
         ),
         (lambda ids: np.where(np.arange(8) == 7, -1, ids), r"indices\[0,7\] = -1 is not in \[0, 50\)"),
         (lambda ids: np.tile(ids, 3), r"is not in \[0, 20\)"),

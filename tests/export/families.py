@@ -18,7 +18,8 @@ from model_modifier.model import read_model
 from tests.fixtures.archives import unpack
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FAMILIES = sorted(file.name.removeprefix("onnx_").removesuffix(".tar.xz") for file in FIXTURES.glob("onnx_*.tar.xz"))
+_ARCHIVES = set(FIXTURES.glob("onnx_*.tar.xz")) - set(FIXTURES.glob("onnx_tf_*"))  # those are SavedModels from onnx-tf
+FAMILIES = sorted(file.name.removeprefix("onnx_").removesuffix(".tar.xz") for file in _ARCHIVES)
 
 
 def export_family(name, folder, pooling=None, route="onnx"):

@@ -103,7 +103,8 @@ def test_converted_variables_initialise_update_train_and_save(tmp_path):
     session = InSession(edit(save_session(with_updates, tmp_path), convert_weight)).session
     start = initial_value("w")
 
-    assert session.graph.get_operation_by_name("w").type == "VarHandleOp"
+    assert session.graph.get_operation_by_name("w/handle").type == "VarHandleOp"
+    assert session.run("w:0") == start
     assert session.run("IsVariableInitialized:0")
     assert session.run("increment:0") == np.float32(start + 1)
     session.run("train")

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.exporters.judge import InSession, Loaded, assert_same_answers, feed, fused_runs, masks, packings, randomise
-from tests.spellings.checks import changed, fuse, refusal
+from tests.spellings.checks import changed, fuse
 from tests.spellings.encoder import Encoder, Spelling
 from tests.spellings.saving import initial_value, module_of, save_frozen, save_module, save_session
 
@@ -138,4 +138,10 @@ def test_a_variable_is_never_taken_for_a_constant(name, tmp_path):
 
 def test_a_learned_gate_on_a_sublayer_is_not_taken_for_ones(tmp_path):
     gated = changed(LAYOUTS["plain"], attend=lambda self, x: Encoder.attend(self, x) * self.parameter("extra", 12))
-    assert "could be fused" in refusal(save_module(gated, tmp_path))
+    path = save_module(gated, tmp_path)
+    fused = fuse(path)
+
+    assert fused_runs(fused) == [1]
+    assert_follows(
+        Loaded(path), Loaded(fused), lambda runner: runner.root.weights["encoder/0/extra"].assign(tf.ones(12))
+    )
