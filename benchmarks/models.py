@@ -41,7 +41,7 @@ class Model:
     route: str | None = None
     workloads: tuple[str, ...] = DEFAULT_WORKLOADS
     unable: tuple[str, ...] = ()
-    """The engines that cannot run it."""
+    """The engines that cannot run it, each by its name or as "NAME PRECISION"."""
 
     @property
     def checkpoint(self) -> str:
@@ -82,7 +82,7 @@ MODELS = {
         made_up=deberta_v3_base,
         route="pytorch",
         workloads=("1x128", "1x512"),
-        unable=_NO_CT2,
+        unable=(*_NO_CT2, "openvino int8"),
     ),
     "t5": Model("google/flan-t5-base", "mean", workloads=("1x128", "1x512"), unable=_NO_CT2),
 }

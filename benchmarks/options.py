@@ -54,7 +54,11 @@ def workload(name: str) -> str:
 def plan_of(args: argparse.Namespace) -> Plan:
     precisions = args.precision or [name for name in PRECISIONS if name != "bfloat16" or machine.has_bfloat16()]
     model, engines = MODELS[args.model], args.engine or list(ENGINES)
-    contestants = choose_contestants([name for name in engines if name not in model.unable], precisions)
+    contestants = [
+        contestant
+        for contestant in choose_contestants(engines, precisions)
+        if {contestant.engine.name, str(contestant)}.isdisjoint(model.unable)
+    ]
     if not contestants:
         raise RefusalError(f"none of {', '.join(engines)} runs {args.model} in {' or '.join(precisions)}")
     if not args.mrpc.is_file():

@@ -57,6 +57,7 @@ def test_the_wide_run_compares_each_workload_with_the_fastest_other_engine(tiny,
     ("options", "message"),
     [
         ("--engine tensorflow --precision int8", "none of tensorflow runs bert-base in int8"),
+        ("--model deberta-v3 --engine openvino --precision int8", "none of openvino runs deberta-v3 in int8"),
         ("--engine tensorflow --workload 1x513", "1x513 is too long: the model takes 512 tokens"),
         ("--threads 100000", "too few for 100000 threads"),
         ("--mrpc missing.tsv", "missing.tsv is not a file"),
