@@ -69,7 +69,7 @@ class Plan:
         config, head = self.files.config, self.options.model.head
         hidden, intermediate, layers = (next(config[key] for key in keys if key in config) for keys in SIZE_KEYS)
         layers -= head == "classifier"
-        if config.get("is_gated_act") or config["model_type"] == "modernbert":
+        if config.get("feed_forward_proj", "").startswith("gated") or config["model_type"] == "modernbert":
             intermediate *= 1.5
         batch_size, length = batch["attention_mask"].shape
         keys = batch["attention_mask"].sum(axis=1)
