@@ -76,9 +76,9 @@ class Plan:
         reads_padding = head in ("tokens", "answers") and not self.options.skip_padding
         rows = np.full(batch_size, length) if reads_padding else keys
         is_global = np.arange(layers)[:, None] % config.get("global_attn_every_n_layers", 1) == 0
-        attended = np.where(is_global, keys, np.minimum(keys, config.get("local_attention", 0) + 1)).mean(axis=0)
+        attended = np.where(is_global, keys, np.minimum(keys, config.get("local_attention", 0) + 1))
         multiply_adds = rows * (2 * hidden * (hidden + intermediate + attended)) + keys * 2 * hidden**2
-        return Workload(name, batch_size, length, int(keys.sum()), 2.0 * layers * float(multiply_adds.sum()))
+        return Workload(name, batch_size, length, int(keys.sum()), 2.0 * float(multiply_adds.sum()))
 
 
 def sst2_batches(path: Path, batcher: Batcher) -> LabelledBatches:
