@@ -77,7 +77,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 else()
   add_path(baseline -march=armv8-a)
   add_path(neon_dot -march=armv8.2-a+dotprod -DMM_INT8_DOT)
-  add_path(neon_bf16 -march=armv8.2-a+dotprod+bf16 -DMM_INT8_DOT -DMM_BFLOAT16_DOT)
+  add_path(neon_bf16 -march=armv8.2-a+dotprod+bf16+i8mm -DMM_INT8_DOT -DMM_BFLOAT16_DOT -DMM_ARM_MATRIX)
 endif()
 
 file(GLOB ENCODER_SOURCES CONFIGURE_DEPENDS csrc/kernels/*.cc csrc/description/*.cc csrc/encoder/*.cc)

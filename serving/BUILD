@@ -22,7 +22,7 @@ PATHS = {
     "aarch64": {
         "baseline": ["-march=armv8-a"],
         "neon_dot": ["-march=armv8.2-a+dotprod", "-DMM_INT8_DOT"],
-        "neon_bf16": ["-march=armv8.2-a+dotprod+bf16", "-DMM_INT8_DOT", "-DMM_BFLOAT16_DOT"],
+        "neon_bf16": ["-march=armv8.2-a+dotprod+bf16+i8mm", "-DMM_INT8_DOT", "-DMM_BFLOAT16_DOT", "-DMM_ARM_MATRIX"],
     },
 }
 

@@ -265,7 +265,9 @@ void Pass::ProjectUpThenActivate() {
 // `sums` are a block of one row of up, or of the gate and then of up.
 void Pass::ActivateBlock(float* sums, size_t first_channel, size_t row, size_t worker) {
   const size_t count = BlockSize(Padded(layer().sizes.intermediate), first_channel);
-  kernels_.activations[layer().activation].apply(sums, layer().sizes.gated ? sums + count : nullptr, count);
+  const Activation& activation = kernels_.activations[layer().activation];
+  const auto apply = layer().precision == Precision::kInt8 ? activation.apply_before_int8 : activation.apply;
+  apply(sums, layer().sizes.gated ? sums + count : nullptr, count);
   Encode(kDown, sums, first_channel, count, row, worker);
 }
 

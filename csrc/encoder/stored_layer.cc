@@ -22,7 +22,7 @@ size_t RelativeRows(const LayerDescription& layer, RelativeTable table) {
 Header HeaderOf(const LayerDescription& layer) {
   const auto word = [](auto value) { return static_cast<uint32_t>(value); };
   return {.magic = 0x54524542,
-          .version = 1,
+          .version = kStoredVersion,
           .precision = word(layer.precision),
           .hidden = word(layer.sizes.hidden),
           .heads = word(layer.sizes.heads),
@@ -141,12 +141,13 @@ void StoredLayer::WriteKeyNorms(Rows kernel, const float* bias) const {
 }
 
 StoredLayer StoredLayer::Read(const LayerDescription& layer, std::span<const std::byte> bytes) {
-  const Header expected = HeaderOf(layer);
+  Header expected = HeaderOf(layer);
   Header header{};
   if (bytes.size() >= sizeof header) std::memcpy(&header, bytes.data(), sizeof header);
   Require(header.magic == expected.magic, "these are not the bytes of a compact layer");
-  Require(header.version == expected.version, "the compact weights have format version ", header.version,
-          ", which this release cannot read; upgrade model-modifier");
+  Require(header.version >= 1 && header.version <= kStoredVersion, "the compact weights have format version ",
+          header.version, ", which this release cannot read; upgrade model-modifier");
+  expected.version = header.version;
   if (header.precision < kPrecisionCount) CheckStoredPrecision(Precision(header.precision), layer.precision);
   Require(std::memcmp(&header, &expected, sizeof header) == 0 && bytes.size() == Bytes(layer),
           "the compact weights are of other sizes than the model states");
@@ -160,6 +161,10 @@ std::span<float> StoredLayer::relative(RelativeTable table) const {
           RelativeRows(layer_, table) * layer_.sizes.inner()};
 }
 
-StoredDense StoredLayer::dense(Part part) const { return DenseOf(layer_, part, data_ + DenseOffset(layer_, part)); }
+StoredDense StoredLayer::dense(Part part) const {
+  StoredDense stored = DenseOf(layer_, part, data_ + DenseOffset(layer_, part));
+  std::memcpy(&stored.version, data_ + offsetof(Header, version), sizeof stored.version);
+  return stored;
+}
 
 }  // namespace model_modifier

@@ -12,6 +12,7 @@ template <class F>
 struct Widened : F {
   using Block = typename F::Block;
   using Packed = WeightBlock<uint16_t, float, F::kColumns>;
+  using State = Block;
 
   static HWY_INLINE const Block& Stage(const Packed& packed, size_t depth, Block& block) {
     __builtin_memcpy(&block, &packed, Packed::Bytes(0));
@@ -45,38 +46,43 @@ struct Widened : F {
   }
 };
 
-// Both sides in bfloat16, two channels to a lane.
-template <size_t kTileRows, size_t kTileVectors>
-struct Bfloat16Pairs : Format<uint16_t, uint16_t, Floats, kTileRows, kTileVectors> {
+// To the nearest, ties to even.
+HWY_INLINE void StoreAsBfloat16(Floats first, Floats second, uint16_t* to) {
+#if MM_BFLOAT16_DOT && HWY_ARCH_X86
+  _mm512_storeu_si512(to, reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(second.raw, first.raw)));
+#elif MM_BFLOAT16_DOT
+  vst1q_u16(to, vreinterpretq_u16_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first.raw), second.raw)));
+#else
+  const hn::Repartition<hwy::bfloat16_t, decltype(df)> db;
+  const hn::RebindToUnsigned<decltype(db)> du;
+  hn::StoreU(hn::BitCast(du, hn::OrderedDemote2To(db, first, second)), du, to);
+#endif
+}
+
+// Both sides in bfloat16. A column's channels lie together in groups.
+template <size_t kTileRows, size_t kTileVectors, size_t kGroupBytes = 4>
+struct Bfloat16Groups : Format<uint16_t, uint16_t, Floats, kTileRows, kTileVectors> {
   using Base = Format<uint16_t, uint16_t, Floats, kTileRows, kTileVectors>;
 
   static void PackBlock(const Matrix& matrix, size_t channel, size_t depth, size_t column,
                         typename Base::Block& block) {
-    Interleave<2, Base::kColumns>(matrix, channel, depth, column, block.values);
+    Interleave<kGroupBytes / 2, Base::kColumns>(matrix, channel, depth, column, block.values);
   }
 
-  static void Encode(const float* values, size_t count, const float*, const float*, typename Base::Row& row) {
-    const hn::Repartition<hwy::bfloat16_t, decltype(df)> db;
-    const hn::RebindToUnsigned<decltype(db)> du;
-    for (size_t i = 0; i < count; i += 2 * kLanes) {
-      const auto rounded = hn::OrderedDemote2To(db, Load(values + i), Load(values + i + kLanes));
-      hn::StoreU(hn::BitCast(du, rounded), du, row.values + i);
-    }
+  static void Encode(const float* values, size_t count, const Encoding&, typename Base::Row& row) {
+    for (size_t i = 0; i < count; i += 2 * kLanes)
+      StoreAsBfloat16(Load(values + i), Load(values + i + kLanes), row.values + i);
   }
 };
 
-#if MM_BFLOAT16_DOT
-struct Bfloat16Dot : Bfloat16Pairs<kPanelRows, kPanelVectors> {
+#if MM_BFLOAT16_DOT && HWY_ARCH_X86
+struct Bfloat16Dot : Bfloat16Groups<kPanelRows, kPanelVectors> {
   static constexpr size_t kStep = 2;
 
   template <size_t R>
   static HWY_INLINE void Step(TileRows<uint16_t> rows, const uint16_t* weights, Floats (&sums)[R][kVectors]) {
     GroupProduct(sums, rows, weights, [](Ints x, Ints w, Floats sum) {
-#if HWY_ARCH_X86
       return Floats{_mm512_dpbf16_ps(sum.raw, reinterpret_cast<__m512bh>(x.raw), reinterpret_cast<__m512bh>(w.raw))};
-#else
-      return Floats(vbfdotq_laneq_f32(sum.raw, vreinterpretq_bf16_s32(w.raw), vreinterpretq_bf16_s32(x.raw), 0));
-#endif
     });
   }
 };

@@ -47,7 +47,7 @@ Cpu Detect() {
 Cpu Detect() {
   Cpu cpu{};
   cpu.neon_dot = HasBits(getauxval(AT_HWCAP), /*ASIMDDP*/ 20);
-  cpu.neon_bf16 = cpu.neon_dot && HasBits(getauxval(AT_HWCAP2), /*BF16*/ 14);
+  cpu.neon_bf16 = cpu.neon_dot && HasBits(getauxval(AT_HWCAP2), /*I8MM*/ 13, /*BF16*/ 14);
   return cpu;
 }
 #else

@@ -16,6 +16,11 @@ uint16_t ToBfloat16(float value) {
   return std::isnan(value) ? 0x7fc0 : static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+const ProductKernels& KernelsFor(const Kernels& kernels, const StoredDense& stored) {
+  return stored.precision == Precision::kInt8 && stored.version == 1 ? kernels.int8_of_version_1
+                                                                     : kernels[stored.precision];
+}
+
 }  // namespace
 
 void StoreDense(float* weights, const float* bias, ChannelHints hints, const StoredDense& stored) {
@@ -34,18 +39,18 @@ void StoreDense(float* weights, const float* bias, ChannelHints hints, const Sto
 }
 
 size_t Dense::PackedBytes(const Kernels& kernels, const StoredDense& stored) {
-  return kernels[stored.precision].packed_bytes(stored.depth, stored.columns);
+  return KernelsFor(kernels, stored).packed_bytes(stored.depth, stored.columns);
 }
 
 Dense::Dense(const Kernels& kernels, const StoredDense& stored, std::byte* memory)
-    : kernels_(&kernels[stored.precision]),
+    : kernels_(&KernelsFor(kernels, stored)),
       depth_(stored.depth),
       columns_(stored.columns),
       bias_(stored.bias(), stored.centres()),
-      centres_(stored.centres(), stored.factors()),
       factors_(stored.factors(), stored.scales()),
+      terms_(depth_),
       packed_(memory) {
-  centres_.resize(depth_);
+  for (size_t k = 0; k < factors_.size(); ++k) terms_[k] = -stored.centres()[k] * factors_[k];
   factors_.resize(depth_);
   kernels_->pack({.depth = depth_,
                   .columns = columns_,
@@ -64,8 +69,8 @@ void Dense::Encode(const float* values, size_t first_channel, size_t count, cons
     const size_t channel = first_channel + i;
     const std::byte* ahead = operand.At(channel / kBlock, row + 2);
     for (size_t byte = 0; byte < kernels_->row_bytes; byte += kLineBytes) PrefetchToWrite(ahead + byte);
-    kernels_->encode(values + i, BlockSize(count, i), &centres_[channel], &factors_[channel],
-                     operand.At(channel / kBlock, row));
+    const Encoding encoding{.factors = &factors_[channel], .terms = &terms_[channel]};
+    kernels_->encode(values + i, BlockSize(count, i), encoding, operand.At(channel / kBlock, row));
   }
 }
 

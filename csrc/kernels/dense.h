@@ -7,6 +7,9 @@
 
 namespace model_modifier {
 
+// Version 2 changed the limits of int8 weights.
+inline constexpr uint32_t kStoredVersion = 2;
+
 // A dense layer in one run of bytes. Sizes are padded; numbers are little-endian; the arrays follow one another:
 //
 //   bias     float [columns]
@@ -20,6 +23,7 @@ struct StoredDense {
   Precision precision;
   size_t channels, depth, columns;  // `depth` is `channels`, padded
   std::byte* data;
+  uint32_t version = kStoredVersion;
 
   static StoredDense Of(Precision precision, size_t channels, size_t columns, std::byte* data = nullptr) {
     return {.precision = precision,
@@ -77,7 +81,7 @@ class Dense {
  private:
   const ProductKernels* kernels_;
   size_t depth_, columns_;
-  std::vector<float> bias_, centres_, factors_;
+  std::vector<float> bias_, factors_, terms_;
   const std::byte* packed_;
 };
 

@@ -69,6 +69,15 @@ HWY_INLINE Floats GeluTanh(Floats x) {
   return Swish(x, hn::MulAdd(hn::Mul(x, x), Splat(kSlope * 0.044715f), Splat(kSlope)));
 }
 
+// Either GELU in half of the instructions, to 2e-4: the polynomial is the fourth root of Φ(-|x|), and vanishes at 7.5.
+constexpr float kRoughGelu[] = {0.839059918f, -0.156093676f, -0.0726257083f, 0.0221675698f, -0.00155973681f};
+constexpr float kRoughGeluTanh[] = {0.839443756f, -0.158188501f, -0.0694258912f, 0.0207250509f, -0.0014194424f};
+template <const float (&kMinimax)[5]>
+HWY_INLINE Floats RoughGelu(Floats x) {
+  const Floats size = hn::Min(hn::Abs(x), Splat(7.5f)), root = Polynomial(size, kMinimax), square = hn::Mul(root, root);
+  return hn::NegMulAdd(size, hn::Mul(square, square), Relu(x));
+}
+
 template <Floats (*kFunction)(Floats)>
 void Activate(float* values, const float* factors, size_t count) {
   // Four vectors at once, to overlap their long chains of dependent instructions.
@@ -87,8 +96,12 @@ void Activate(float* values, const float* factors, size_t count) {
 
 // Every activation, by the name that a description gives it.
 constexpr Activation kActivations[] = {
-    {"gelu", Activate<Gelu>},       {"gelu_tanh", Activate<GeluTanh>}, {"gelu_sigmoid", Activate<GeluSigmoid>},
-    {"silu", Activate<Silu>},       {"relu", Activate<Relu>},          {"tanh", Activate<Tanh>},
+    {"gelu", Activate<Gelu>, Activate<RoughGelu<kRoughGelu>>},
+    {"gelu_tanh", Activate<GeluTanh>, Activate<RoughGelu<kRoughGeluTanh>>},
+    {"gelu_sigmoid", Activate<GeluSigmoid>},
+    {"silu", Activate<Silu>},
+    {"relu", Activate<Relu>},
+    {"tanh", Activate<Tanh>},
     {"sigmoid", Activate<Sigmoid>},
 };
 

@@ -25,7 +25,7 @@ struct Float32 : Format<float, float, Floats, kPanelRows, kPanelVectors> {
     Interleave<1, kColumns>(matrix, channel, depth, column, block.values);
   }
 
-  static void Encode(const float* values, size_t count, const float*, const float*, Row& row) {
+  static void Encode(const float* values, size_t count, const Encoding&, Row& row) {
     for (size_t i = 0; i < count; i += kLanes) Store(Load(values + i), row.values + i);
   }
 

@@ -21,11 +21,17 @@ constexpr size_t BlockSize(size_t depth, size_t begin) { return depth - begin < 
 
 // int8 rotates each block by Hadamard matrices of this order: the largest power of two that divides its size.
 constexpr size_t RotationSize(size_t block_size) { return block_size & (~block_size + 1); }
-// int8 activations lie within ±kActivationLimit. Each sixteen weights form two octets, {0, 1, 4, 5, 8, 9, 12, 13} and
-// the rest, and an octet's positive parts, like its negative parts, sum to at most kOctetLimit. AVX2 can therefore add
-// eight products in an int16 without saturating. The two limits split those 16 bits so that both errors are alike.
+// x86 without dot products adds int8 products in 16 bits. Each run of 64 channels is two such sums, or strands:
+// channels 0, 1, 4, 5, 8, 9 and so on, and the rest. A sum may wrap on the way if its last value fits, which by
+// Cauchy-Schwarz it does if the L2 norms of the two strands multiply to at most 32767. kWeightNormLimit shares that out
+// so that the weights' rounding error is like the rows'.
+inline constexpr size_t kRun = 64, kStrand = kRun / 2;
+inline constexpr float kWeightNormLimit = 195.2f;
+inline constexpr float kRoundingNorm = 2.84f;  // the most that rounding adds to a strand's norm: √32 / 2
+// Two products are added with saturation first. So rows there lie within ±kActivationLimit, which is also their zero
+// point, and two neighbouring weights sum to at most ±kPairLimit.
 inline constexpr int kActivationLimit = 84;
-inline constexpr int kOctetLimit = 32767 / (2 * kActivationLimit);
+inline constexpr int kPairLimit = 32767 / (2 * kActivationLimit);
 
 inline constexpr size_t kLineBytes = 64;
 
@@ -75,13 +81,17 @@ struct Product {
   bool accumulate;
 };
 
+// What int8 needs to encode one block of a row. It first maps each channel to value · factor + term.
+struct Encoding {
+  const float *factors, *terms;
+};
+
 struct ProductKernels {
   const char* instructions;  // how the path multiplies in this precision
   size_t row_step, row_bytes;
   size_t (*packed_bytes)(size_t depth, size_t columns);
   void (*pack)(const Matrix& matrix, std::byte* packed);
-  // Encodes one block of one row. int8 first maps each channel to (value - centre) · factor.
-  void (*encode)(const float* values, size_t count, const float* centres, const float* factors, std::byte* out);
+  void (*encode)(const float* values, size_t count, const Encoding& encoding, std::byte* out);
   void (*multiply)(const Product& product);
   // Runs the widest plain multiply-add from registers alone, and returns how many operations that was.
   double (*spin)(size_t repeats);
@@ -156,11 +166,15 @@ struct Norm {
 struct Activation {
   const char* name;
   // Multiplies the results by `factors`, unless that is null.
-  void (*apply)(float* values, const float* factors, size_t padded_count);
+  using Apply = void (*)(float* values, const float* factors, size_t padded_count);
+  Apply apply;
+  Apply apply_before_int8 = apply;  // may be off by 2e-4, a small part of the rounding that follows
 };
 
 struct Kernels {
   ProductKernels products[kPrecisionCount];
+  // For stored weights of version 1, which keep to kPairLimit but not to kWeightNormLimit.
+  ProductKernels int8_of_version_1;
   void (*attend[kPrecisionCount])(const Attention& attention);
   void (*turn)(const Rotary& rotary, size_t heads, size_t head_size, float* row);
   // Both take padded rows, and may work in place. The softmax leaves anything in the padding.

@@ -5,9 +5,13 @@
 #include "kernels/int8-inl.h"
 #if HWY_ARCH_X86
 #include "kernels/int16-head-inl.h"
+#include "kernels/int8-wrapping-inl.h"
 #endif
 #if MM_AMX
 #include "kernels/amx-inl.h"
+#endif
+#if MM_ARM_MATRIX
+#include "kernels/arm-matrix-inl.h"
 #endif
 #if MM_WINOGRAD
 #include "kernels/winograd-inl.h"
@@ -31,20 +35,33 @@ using ReducedHead = Float32Head;
 
 constexpr ProductKernels kFloat32 = ProductsOf<Fp32, Float32>(MM_WINOGRAD ? "Winograd products" : "multiply-add");
 #if MM_AMX
-constexpr ProductKernels kBfloat16 = AmxProductsOf<AmxBfloat16>("tiles"), kInt8 = AmxProductsOf<AmxInt8>("tiles");
-#else
-#if MM_BFLOAT16_DOT
+constexpr ProductKernels kBfloat16 = AmxProductsOf<AmxBfloat16>("tiles");
+#elif MM_ARM_MATRIX
+constexpr ProductKernels kBfloat16 = ProductsOf<Bfloat16Matrix>("matrix products");
+#elif MM_BFLOAT16_DOT
 constexpr ProductKernels kBfloat16 = ProductsOf<Bfloat16Dot>("dot products");
 #else
 constexpr ProductKernels kBfloat16 = ProductsOf<Widened<Fp32>, Float32>("widened to fp32");
 #endif
-constexpr ProductKernels kInt8 = ProductsOf<Int8>(MM_INT8_DOT ? "dot products" : "16-bit sums");
+
+#if MM_AMX
+constexpr ProductKernels kInt8 = AmxProductsOf<AmxInt8>("tiles"), kInt8OfVersion1 = kInt8;
+#elif MM_ARM_MATRIX
+constexpr ProductKernels kInt8 = ProductsOf<Int8Matrix>("matrix products"), kInt8OfVersion1 = kInt8;
+#elif MM_INT8_DOT || !HWY_ARCH_X86
+constexpr ProductKernels kInt8 = ProductsOf<Int8>(MM_INT8_DOT ? "dot products" : "16-bit sums"),
+                         kInt8OfVersion1 = kInt8;
+#else
+// Half as long a strand leaves room for weights of version 1, and costs a twentieth of the speed.
+constexpr ProductKernels kInt8 = ProductsOf<Int8Wrapping<kRun> >("16-bit sums");
+constexpr ProductKernels kInt8OfVersion1 = ProductsOf<Int8Wrapping<kRun / 2> >("16-bit sums");
 #endif
 
 }  // namespace
 
 extern const Kernels MM_PATH;
 const Kernels MM_PATH = {.products = {kFloat32, kBfloat16, kInt8},
+                         .int8_of_version_1 = kInt8OfVersion1,
                          .attend = {Attend<Float32Head>, Attend<ReducedHead>, Attend<ReducedHead>},
                          .turn = Turn,
                          .normalize = Normalize,

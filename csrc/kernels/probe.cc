@@ -132,8 +132,9 @@ bool Agree(const Kernels& kernels, const Kernels& trusted) {
     return std::equal(got.begin(), got.end(), expected.begin(),
                       [&](float a, float b) { return std::abs(a - b) <= tolerance; });
   };
-  // The sums are about 7 in size. Paths differ in whether they round rows to bfloat16.
-  constexpr float kDenseTolerances[kPrecisionCount] = {1e-4f, 0.1f, 0.05f};
+  // The sums are about 7 in size. Paths differ in whether they round rows to bfloat16, and in how finely they
+  // round them to int8.
+  constexpr float kDenseTolerances[kPrecisionCount] = {1e-4f, 0.1f, 0.5f};
   bool all = true;
   for (size_t p = 0; p < kPrecisionCount; ++p) {
     all &= agree(kDenseTolerances[p], [&](auto& k) { return RunDense(k, Precision(p), x, weights, bias); });

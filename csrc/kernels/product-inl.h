@@ -3,11 +3,11 @@
 //   Value, Weight     element types of an encoded row and of packed weights
 //   Sum               the vector type that products are summed in
 //   kRows, kVectors   the register tile
-//   kGroup            how many successive channels of a weight column share a lane
 //   kStep             how many channels one Step takes
 //   kScaled           whether blocks carry a scale and an offset
 //   PackBlock, Encode write a WeightBlock and a RowBlock
 //   Step              sums += rows · weights
+//   Tile              if kOwnTile: takes the place of RegisterTile and Step
 //   Fallback          optional: the format that multiplies where NeedsFallback holds of either block
 #pragma once
 
@@ -37,7 +37,7 @@ template <class Weight, class Offset, size_t kColumns>
 struct WeightBlock {
   float scales[kColumns];
   Offset offsets[kColumns];
-  Weight values[kBlock * kColumns];  // [depth / kGroup, kColumns, kGroup]
+  Weight values[kBlock * kColumns];  // as Interleave writes them
 
   static constexpr size_t Bytes(size_t depth) { return (8 + depth * sizeof(Weight)) * kColumns; }
 };
@@ -50,17 +50,19 @@ struct Format {
   using Sum = SumType;
   static constexpr size_t kRows = kTileRows, kVectors = kTileVectors, kColumns = kVectors * kLanes;
   static constexpr size_t kRowStep = 1;  // a tile takes as long as one of the next multiple of this many rows
-  static constexpr size_t kGroup = 4 / sizeof(Weight);
   static constexpr bool kScaled = false, kOwnTile = false;
   using Row = RowBlock<Value>;
   using Block = WeightBlock<Weight, hn::TFromV<Sum>, kColumns>;
   using Packed = Block;  // what lies in memory; Stage turns it into a Block
+  struct State {};       // lasts for one product, which ends with Flush
 
-  static HWY_INLINE const Block& Stage(const Packed& packed, size_t, Block&) { return packed; }
+  static HWY_INLINE const auto& Stage(const auto& packed, size_t, auto&) { return packed; }
+  static HWY_INLINE void Flush(auto&) {}
+  static HWY_INLINE void Arrange(auto&) {}  // makes rows of the sums that Step has left
   static HWY_INLINE Sum Start(const Row&, const Block&, size_t) { return hn::Zero(hn::DFromV<Sum>()); }
 };
 
-// Copies a block of a matrix into a panel, kGroup channels to a lane.
+// Copies a block of a matrix into a panel, as [depth / kGroup, kColumns, kGroup].
 template <size_t kGroup, size_t kColumns, class Weight>
 void Interleave(const Matrix& matrix, size_t first_channel, size_t depth, size_t first_column, Weight* out) {
   const Weight* in = static_cast<const Weight*>(matrix.values) + first_channel * matrix.columns + first_column;
@@ -134,8 +136,9 @@ struct Target {
   static HWY_INLINE Floats ToFloats(Ints v) { return hn::ConvertTo(df, v); }
 };
 
+// Computes R rows, a multiple of kRowStep, and stores those below `count`.
 template <class F, size_t R>
-HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Block& block, size_t depth,
+HWY_INLINE void RegisterTile(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,
                              const Target& target, Prefetcher& prefetcher) {
   typename F::Sum sums[R][F::kVectors];
   UNROLL
@@ -151,8 +154,10 @@ HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Bloc
     F::Step({values}, weights, sums);
     values = Reloaded(values + F::kStep), weights = Reloaded(weights + F::kStep * F::kColumns);
   } while (values < end);
+  F::Arrange(sums);
   UNROLL
   for (size_t r = 0; r < R; ++r) {
+    if (r > R - F::kRowStep && r >= count) break;
     UNROLL
     for (size_t v = 0; v < F::kVectors; ++v) target.Add<F>(rows[r], block, r, v, sums[r][v]);
   }
@@ -161,15 +166,16 @@ HWY_INLINE void RegisterTile(const typename F::Row* rows, const typename F::Bloc
 // One block of weights, which stays in L1, against all the rows.
 template <class F>
 HWY_NOINLINE void MultiplyBlock(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,
-                                Target target, Prefetcher prefetcher) {
+                                Target target, Prefetcher prefetcher, auto& state) {
   if constexpr (F::kOwnTile) {
     for (size_t r = 0; r < count; r += F::kRows, target.Advance(F::kRows)) {
-      F::Tile(rows + r, HWY_MIN(F::kRows, count - r), block, depth, target, prefetcher);
+      F::Tile(rows + r, HWY_MIN(F::kRows, count - r), block, depth, target, prefetcher, state);
     }
   } else {
-    ForEachTile<F::kRows>(count, [&](auto height) __attribute__((always_inline)) {
-      RegisterTile<F, height.value>(rows, block, depth, target, prefetcher);
-      rows += height.value, target.Advance(height.value);
+    ForEachTile<F::kRows / F::kRowStep>(DivideUp(count, F::kRowStep), [&](auto steps) __attribute__((always_inline)) {
+      constexpr size_t kHeight = steps.value * F::kRowStep;
+      RegisterTile<F, kHeight>(rows, count, block, depth, target, prefetcher);
+      rows += kHeight, count -= kHeight, target.Advance(kHeight);
     });
   }
 }
@@ -186,16 +192,17 @@ concept HasFallback = requires { typename F::Fallback; };
 // Takes runs of rows that need the same tile, so that no row's result depends on its neighbours.
 template <class F>
 void MultiplyWithFallback(const typename F::Row* rows, size_t count, const typename F::Block& block, size_t depth,
-                          Target target, uintptr_t next) {
+                          Target target, uintptr_t next, auto& state) {
   const auto falls_back = [&](size_t r) { return F::NeedsFallback(block) || F::NeedsFallback(rows[r]); };
   for (size_t first = 0, end = 0; first < count; first = end) {
     while (end < count && falls_back(end) == falls_back(first)) ++end;
     const uintptr_t share = next + F::Packed::Bytes(depth) * first / count;
     if (falls_back(first)) {
       MultiplyBlock<typename F::Fallback>(rows + first, end - first, block, depth, target,
-                                          {share, PrefetchStride<F, typename F::Fallback>(count, depth)});
+                                          {share, PrefetchStride<F, typename F::Fallback>(count, depth)}, state);
     } else {
-      MultiplyBlock<F>(rows + first, end - first, block, depth, target, {share, PrefetchStride<F, F>(count, depth)});
+      MultiplyBlock<F>(rows + first, end - first, block, depth, target, {share, PrefetchStride<F, F>(count, depth)},
+                       state);
     }
     target.Advance(end - first);
   }
@@ -203,7 +210,7 @@ void MultiplyWithFallback(const typename F::Row* rows, size_t count, const typen
 
 template <class F>
 void Multiply(const Product& p) {
-  alignas(64) typename F::Block staged;
+  alignas(64) typename F::State state;
   const auto weights = [&](size_t channel, size_t column) {
     return p.weights + PackedOffset<F>(p.depth, p.all_columns, channel, p.first_column + column);
   };
@@ -220,17 +227,18 @@ void Multiply(const Product& p) {
                               : channel + kBlock < p.depth     ? weights(channel + kBlock, 0)
                                                                : weights(0, p.columns);
       const Rows out = p.out.From(0, column), bias{const_cast<float*>(p.bias) + p.first_column + column, 0};
-      const auto& block = F::Stage(*As<typename F::Packed>(weights(channel, column)), depth, staged);
+      const auto& block = F::Stage(*As<typename F::Packed>(weights(channel, column)), depth, state);
       const Target target{out, p.accumulate || channel > 0 ? out : bias};
       if constexpr (HasFallback<F>) {
         if (HWY_UNLIKELY(has_fallback_rows || F::NeedsFallback(block))) {
-          MultiplyWithFallback<F>(rows, p.rows, block, depth, target, reinterpret_cast<uintptr_t>(next));
+          MultiplyWithFallback<F>(rows, p.rows, block, depth, target, reinterpret_cast<uintptr_t>(next), state);
           continue;
         }
       }
-      MultiplyBlock<F>(rows, p.rows, block, depth, target, {reinterpret_cast<uintptr_t>(next), stride});
+      MultiplyBlock<F>(rows, p.rows, block, depth, target, {reinterpret_cast<uintptr_t>(next), stride}, state);
     }
   }
+  F::Flush(state);
   // Last, when the tiles have brought `out` into the cache.
   for (size_t r = 0; p.accumulate && r < p.rows; ++r) {
     float* out = p.out[r];
@@ -239,18 +247,21 @@ void Multiply(const Product& p) {
   }
 }
 
-// Repeats one step on operands in L1: the rate that no product in this format can pass.
+// Repeats one block on operands in L1: the rate that no product in this format can pass.
 template <class F>
 double Spin(size_t repeats) {
-  static typename F::Row rows[F::kRows];
-  alignas(64) static typename F::Block block;
-  float out[F::kRows * F::kColumns] = {};
+  constexpr size_t kCount = RoundUp(sizeof(typename F::Value) == 1 ? 24 : 1, F::kRows);
+  typename F::Row rows[kCount] = {};
+  alignas(64) typename F::Block block = {};
+  alignas(64) typename F::State state;
+  alignas(64) float out[kCount * F::kColumns] = {};
   for (size_t i = 0; i < repeats; ++i) {
     asm volatile("" : : "r"(rows), "r"(&block), "r"(out) : "memory");
-    MultiplyBlock<F>(rows, F::kRows, block, kBlock, {{out, F::kColumns}, {out, F::kColumns}},
-                     {reinterpret_cast<uintptr_t>(&block), 0});
+    MultiplyBlock<F>(rows, kCount, block, kBlock, {{out, F::kColumns}, {out, F::kColumns}},
+                     {reinterpret_cast<uintptr_t>(&block), 0}, state);
   }
-  return 2.0 * static_cast<double>(repeats * F::kRows * F::kColumns * kBlock);
+  F::Flush(state);
+  return 2.0 * static_cast<double>(repeats * kCount * F::kColumns * kBlock);
 }
 
 // `Plain` is the format whose rate counts as the CPU's multiply-add peak.
@@ -262,8 +273,8 @@ constexpr ProductKernels ProductsOf(const char* instructions) {
           sizeof(typename F::Row),
           PackedBytes<F>,
           Pack<F>,
-          [](const float* values, size_t count, const float* centres, const float* factors, std::byte* out) {
-            F::Encode(values, count, centres, factors, *As<typename F::Row>(out));
+          [](const float* values, size_t count, const Encoding& encoding, std::byte* out) {
+            F::Encode(values, count, encoding, *As<typename F::Row>(out));
           },
           Multiply<F>,
           Spin<Plain>};

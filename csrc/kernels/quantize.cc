@@ -70,22 +70,28 @@ void Rotate(Strip& strip, size_t depth) {
   }
 }
 
-// The smallest scale for each column that keeps every weight within ±127 and every octet within kOctetLimit.
+// The smallest scale for each column that keeps weights within ±127, and pairs and strands within their limits.
 void FindScales(const Strip& strip, size_t depth, float* scales) {
-  constexpr float kRoom = kOctetLimit - 4;  // rounding adds up to a half to each of eight
-  float least[kPadding] = {};
-  for (size_t k = 0; k < depth; k += k % 16 ? 14 : 2) {
-    for (size_t c = 0; c < kPadding; ++c) {
-      float sum = 0, magnitudes = 0, largest = 0;
-      for (size_t i = 0; i < 8; ++i) {
-        const float weight = strip[k + i / 2 * 4 + i % 2][c];
-        sum += weight, magnitudes += std::abs(weight), largest = std::max(largest, std::abs(weight));
-      }
-      const float larger_part = (magnitudes + std::abs(sum)) / 2;
-      least[c] = std::max(std::max(larger_part * (1 / kRoom), largest * (1.0f / 127)), least[c]);
-    }
+  float largest[kPadding] = {}, inverses[kPadding], pairs[kPadding] = {}, most_squares[kPadding] = {};
+  for (size_t k = 0; k < depth; ++k) {
+    for (size_t c = 0; c < kPadding; ++c) largest[c] = std::max(largest[c], std::abs(strip[k][c]));
   }
-  std::copy_n(least, kPadding, scales);
+  for (size_t c = 0; c < kPadding; ++c) inverses[c] = largest[c] > 1e-30f ? 1 / largest[c] : 0;
+  for (size_t strand = 0; strand < depth / kStrand; ++strand) {
+    float squares[kPadding] = {};
+    for (size_t first = strand / 2 * kRun + strand % 2 * 2, k = first; k < first + kRun; k += 4) {
+      for (size_t c = 0; c < kPadding; ++c) {
+        const float left = strip[k][c] * inverses[c], right = strip[k + 1][c] * inverses[c];
+        squares[c] += left * left + right * right;
+        pairs[c] = std::max(pairs[c], std::abs(left + right));
+      }
+    }
+    for (size_t c = 0; c < kPadding; ++c) most_squares[c] = std::max(most_squares[c], squares[c]);
+  }
+  for (size_t c = 0; c < kPadding; ++c) {
+    const float by_norm = std::sqrt(most_squares[c]) / (kWeightNormLimit - kRoundingNorm);
+    scales[c] = largest[c] * std::max({1.0f / 127, pairs[c] / (kPairLimit - 1), by_norm});
+  }
 }
 
 void Round(const Strip& strip, size_t depth, const float* scales, int8_t* out, size_t stride) {

@@ -17,6 +17,7 @@
 #endif
 
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace model_modifier {
 namespace {

@@ -109,7 +109,7 @@ struct Winograd : Format<float, float, Floats, kHas32Registers ? 12 : 5, 2> {
     return PowerOfTwoBelow(Splat(Total(count, [&](size_t i) { return hn::Mul(hn::Abs(Load(values + i)), share); })));
   }
 
-  static void Encode(const float* values, size_t count, const float*, const float*, Row& row) {
+  static void Encode(const float* values, size_t count, const Encoding&, Row& row) {
     const Floats scale = ScaleOfRow(values, count);
     const Floats factors = hn::Mul(Inverse(scale), Load(kSigns));
     row.scale = hn::GetLane(scale);

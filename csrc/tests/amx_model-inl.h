@@ -7,14 +7,14 @@
 #undef _tile_loadd
 #undef _tile_stored
 #undef _tile_zero
-#undef _tile_dpbusd
+#undef _tile_dpbssd
 #undef _tile_dpbf16ps
 #define _tile_loadconfig amx_model::Configure
 #define _tile_release amx_model::Release
 #define _tile_zero amx_model::Zero
 #define _tile_loadd amx_model::Load
 #define _tile_stored amx_model::Store
-#define _tile_dpbusd amx_model::Dot<int32_t, uint8_t, int8_t>
+#define _tile_dpbssd amx_model::Dot<int32_t, int8_t, int8_t>
 #define _tile_dpbf16ps amx_model::Dot<float, hwy::bfloat16_t, hwy::bfloat16_t>
 
 namespace {

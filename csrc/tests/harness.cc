@@ -1,5 +1,6 @@
 #include "tests/harness.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <stdexcept>
@@ -38,12 +39,14 @@ void ExpectNear(const Array& got, const std::vector<double>& expected, double to
 
 }  // namespace model_modifier
 
-int main() {
+// Tests the paths that the arguments name, or all.
+int main(int argc, char** argv) {
   using namespace model_modifier;
   std::vector<Path> paths = AllPaths();
   paths.push_back({"amx_model", "", amx_model, true, false});
   int passed = 0, failed = 0;
   for (const Path& path : paths) {
+    if (argc > 1 && std::find(argv + 1, argv + argc, path.name) == argv + argc) continue;
     const bool runs = path.Enable();
     std::printf("%s: %s\n", path.name.data(), runs ? "testing" : "this CPU cannot run it");
     if (!runs) continue;
@@ -58,5 +61,5 @@ int main() {
     }
   }
   std::printf("%d passed, %d failed\n", passed, failed);
-  return failed != 0;
+  return failed != 0 || passed == 0;
 }
