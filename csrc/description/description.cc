@@ -481,8 +481,11 @@ class Parser {
   void ReadRows(const Field& field) {
     model_.first_row_is_read = field.Get("first", &Field::Flag);
     for (const Field& mask : field.ItemsOf("masks")) model_.row_masks.push_back(ReadFormula(mask, Scope::kTokens));
-    model_.rows_are_known = model_.first_row_is_read || !model_.row_masks.empty() ||
-                            std::ranges::any_of(model_.head, &StepDescription::pools_last);
+    const bool pools_last = std::ranges::any_of(model_.head, &StepDescription::pools_last);
+    model_.rows_are_known = model_.first_row_is_read || !model_.row_masks.empty() || pools_last;
+    LayerDescription& last = model_.layers.back();
+    last.folds_heads = model_.first_row_is_read && model_.row_masks.empty() && !pools_last && !last.key_norm &&
+                       !last.rotary && !last.relative[kRelativeKeys] && !last.relative[kRelativeQueries];
   }
 
   Description model_{};

@@ -97,6 +97,7 @@ struct LayerDescription {
   size_t relative_rows;
   std::optional<RelativeDescription> relative[kRelativeTableCount];
   size_t mask_set;
+  bool folds_heads;  // whether it has one query, and nothing but projections between its input and its keys
 
   DenseDescription gate, up, down;
   size_t activation;

@@ -123,6 +123,7 @@ class Sharing {
   void Request(const Part& part, std::shared_ptr<const Packed>& packed) {
     Piece piece = pieces_.Of(part);
     piece.key.push_back(reinterpret_cast<uintptr_t>(&kernels_));
+    if constexpr (std::is_same_v<Packed, Layer>) piece.key.push_back(part.folds_heads);
     const auto [entry, is_new] = wanted_.try_emplace(piece.key, Live()[piece.key].lock());
     std::shared_ptr<const void>& shared = entry->second;
     deliveries_.push_back([&] { packed = std::static_pointer_cast<const Packed>(shared); });

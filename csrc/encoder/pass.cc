@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <utility>
 
 #include "encoder/counters.h"
@@ -55,9 +56,13 @@ bool Pass::Run() {
 bool Pass::SelfAttention(const MaskedKeyProof& proof) {
   const BoundNorm norm_before = NormOf(layer().attention.norm_before);
   NormalizeAndEncode(kQkv, norm_before);
-  ProjectQueriesKeysAndValues(norm_before);
-  NormalizeAndTurnHeads();
-  if (!Attend(proof)) return false;
+  if (FoldsHeads()) {
+    if (!AttendFolded(proof, norm_before)) return false;
+  } else {
+    ProjectQueriesKeysAndValues(norm_before);
+    NormalizeAndTurnHeads();
+    if (!Attend(proof)) return false;
+  }
   EncodeContext();
   ProjectOntoResidual(kAttentionOut, layer().attention);
   return true;
@@ -226,6 +231,50 @@ Attention Pass::AttentionOf(const Segment& queries, size_t head, float* scratch)
           .scratch = scratch};
 }
 
+// Folded heads share their masks.
+bool Pass::FoldsHeads() const {
+  return layer().folds_heads && std::ranges::none_of(plans_[0].masks.sets[layer().mask_set].masks, &Mask::head_stride);
+}
+
+bool Pass::AttendFolded(const MaskedKeyProof& proof, BoundNorm norm) {
+  const size_t heads = layer().sizes.heads, size = layer().sizes.head_size, sequences = plans_.size();
+  const size_t width = FoldedHeads::Width(layer().sizes), stride = Stride(width);
+  const Workspace workspace(sizeof(float) * stride * (key_rows_ + 2 * sequences * heads));
+  const Rows inputs{reinterpret_cast<float*>(workspace.data()), stride};
+  const Rows queries = inputs.From(key_rows_, 0), mixed = queries.From(sequences * heads, 0);
+  ForEachRow(team_, key_rows_, [&](size_t row, size_t) {
+    norm.weights ? norm.weights->Apply(kernels_, *norm.described, x_[row], inputs[row])
+                 : void(std::copy_n(x_[row], padded_hidden_, inputs[row]));
+    inputs[row][width - 1] = 1;
+  });
+  KeepReadRows(norm);
+  Project(kQkv, rows(), 0, layer().sizes.first_key_column(), qkv_, /*accumulate=*/false);
+  NormalizeAndTurnHeads();
+  weights().folded_heads().ApplyKeys(qkv_, sequences, queries, team_);
+
+  const std::vector<int32_t> first_positions(heads);
+  std::atomic<bool> exact = true;
+  team_.ForEach(sequences, [&](size_t sequence, size_t worker) {
+    float *best_scores = scratch_[worker], *query_norms = best_scores + Padded(heads);
+    Attention wide = AttentionOf(read_.segments[sequence], 0, query_norms + Padded(heads));
+    wide.queries = queries.From(sequence * heads, 0), wide.out = mixed.From(sequence * heads, 0);
+    wide.keys = wide.values = inputs.From(all_.segments[sequence].first, 0);
+    wide.query_count = heads, wide.head_size = width, wide.query_positions = first_positions.data();
+    wide.best_scores = best_scores, wide.query_norms = query_norms;
+    kernels_.attend[static_cast<size_t>(Precision::kFloat32)](wide);
+
+    const DroppedKeys& dropped = plans_[sequence].dropped;
+    for (size_t head = 0; !dropped.positions.empty() && head < heads; ++head) {
+      Attention narrow = AttentionOf(read_.segments[sequence], head, nullptr);
+      query_norms[head] = std::abs(narrow.scale) * L2Norm(narrow.queries.data, size);
+      narrow.best_scores = best_scores + head, narrow.query_norms = query_norms + head;
+      if (!proof.Holds(index_, dropped, narrow)) exact = false;
+    }
+  });
+  weights().folded_heads().ApplyValues(mixed, sequences, context_, team_);
+  return exact;
+}
+
 void Pass::EncodeContext() {
   const size_t inner = layer().sizes.inner();
   ForEachRow(team_, rows(), [&](size_t row, size_t worker) {
@@ -315,6 +364,10 @@ void Pass::Allocate() {
     qkv = std::max(qkv, layer.sizes.PaddedColumns(kQkv));
     attention_scratch = std::max(
         attention_scratch, 2 * Padded(queries) + AttentionScratch(keys, layer.sizes.head_size, layer.relative_rows));
+    if (layer.folds_heads) {
+      attention_scratch = std::max(
+          attention_scratch, 2 * Padded(layer.sizes.heads) + AttentionScratch(keys, FoldedHeads::Width(layer.sizes)));
+    }
     sums = std::max(sums, (1 + layer.sizes.gated) * std::min(rows, Tiling::kMostRows + kOperandSlack) * Stride(kBlock));
   }
   scratch_.stride = Padded(std::max({attention_scratch, padded_hidden_, sums}));

@@ -39,6 +39,8 @@ class Pass {
   bool Attend(const MaskedKeyProof& proof);
   bool AttendWithHead(const MaskedKeyProof& proof, const Segment& queries, size_t head, size_t worker) const;
   Attention AttentionOf(const Segment& queries, size_t head, float* scratch) const;
+  bool FoldsHeads() const;
+  bool AttendFolded(const MaskedKeyProof& proof, BoundNorm norm);
   void EncodeContext();
   void ProjectUpAndActivate();
   void ProjectUpThenActivate();

@@ -1,6 +1,7 @@
 #include "kernels/dense.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -35,6 +36,21 @@ void StoreDense(float* weights, const float* bias, ChannelHints hints, const Sto
       break;
     case Precision::kInt8:
       Quantize(weights, hints, stored);
+  }
+}
+
+void LoadDense(const StoredDense& stored, size_t first_column, Rows out) {
+  const size_t count = stored.columns - first_column;
+  std::copy_n(stored.bias() + first_column, count, out[stored.channels]);
+  if (stored.precision == Precision::kInt8) return Dequantize(stored, first_column, out);
+  for (size_t k = 0; k < stored.channels; ++k) {
+    const size_t first = k * stored.columns + first_column;
+    if (stored.precision == Precision::kFloat32) {
+      std::copy_n(static_cast<const float*>(stored.values()) + first, count, out[k]);
+    } else {
+      const uint16_t* values = static_cast<const uint16_t*>(stored.values()) + first;
+      std::transform(values, values + count, out[k], [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });
+    }
   }
 }
 

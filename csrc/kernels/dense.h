@@ -58,6 +58,9 @@ struct ChannelHints {
 // Fills `stored` from float `weights` [depth, columns], which it may overwrite, and `bias` [columns].
 void StoreDense(float* weights, const float* bias, ChannelHints hints, const StoredDense& stored);
 
+// The reverse, for the columns from a multiple of kPadding on. `out` gets a row for each channel, and then the bias.
+void LoadDense(const StoredDense& stored, size_t first_column, Rows out);
+
 class Dense {
  public:
   static size_t PackedBytes(const Kernels& kernels, const StoredDense& stored);

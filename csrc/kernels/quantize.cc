@@ -2,7 +2,7 @@
 //
 //   x·W + b = ((x - c)·F·H) · (H⁻¹·F⁻¹·W) + (c·W + b).
 //
-// int8 rounds the two bracketed factors; the last term stays exact. int8-inl.h computes the first at run time.
+// int8 rounds the two bracketed factors; the last term stays exact. rotation-inl.h computes the first at run time.
 #include "kernels/quantize.h"
 
 #include <algorithm>
@@ -123,6 +123,29 @@ void Quantize(float* values, ChannelHints hints, const StoredDense& stored) {
       FindScales(strip, depth, scales);
       Round(strip, depth, scales, static_cast<int8_t*>(stored.values()) + channel * stored.columns + column,
             stored.columns);
+    }
+  }
+}
+
+void Dequantize(const StoredDense& stored, size_t first_column, Rows out) {
+  Strip strip;
+  for (size_t channel = 0; channel < stored.depth; channel += kBlock) {
+    const size_t depth = BlockSize(stored.depth, channel);
+    for (size_t column = first_column; column < stored.columns; column += kPadding) {
+      const int8_t* values = static_cast<const int8_t*>(stored.values()) + channel * stored.columns + column;
+      const float* scales = stored.scales() + channel / kBlock * stored.columns + column;
+      for (size_t k = 0; k < depth; ++k) {
+        for (size_t c = 0; c < kPadding; ++c) strip[k][c] = values[k * stored.columns + c] * scales[c];
+      }
+      Rotate(strip, depth);
+      const Rows weights = out.From(0, column - first_column);
+      for (size_t k = channel; k < std::min(channel + depth, stored.channels); ++k) {
+        const float factor = stored.factors()[k], centre = stored.centres()[k];
+        for (size_t c = 0; c < kPadding; ++c) {
+          weights[k][c] = strip[k - channel][c] * factor;
+          weights[stored.channels][c] -= centre * weights[k][c];
+        }
+      }
     }
   }
 }

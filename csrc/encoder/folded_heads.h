@@ -1,0 +1,39 @@
+// The key and value projections of a last layer whose first row alone is read, moved from the tokens to that one query.
+//
+// With x a token's input and a 1 after it, a head's score is q·(x·K) = (q·Kᵀ)·x, and its context is
+// Σ p·(x·V) = (Σ p·x)·V. So the heads become the queries of one wide attention, whose keys and values are the inputs.
+#pragma once
+
+#include "description/description.h"
+#include "encoder/team.h"
+#include "kernels/dense.h"
+#include "kernels/memory.h"
+
+namespace model_modifier {
+
+class FoldedHeads {
+ public:
+  static size_t Width(const LayerSizes& sizes) { return sizes.hidden + 1; }
+
+  // `stored` is the layer's kQkv.
+  FoldedHeads(const Kernels& kernels, const LayerSizes& sizes, const StoredDense& stored);
+
+  // In both, `wide` has a row for each head of each sequence, and the other matrix a row for each sequence.
+  void ApplyKeys(Rows queries, size_t sequences, Rows wide, Team& team) const;
+  void ApplyValues(Rows wide, size_t sequences, Rows context, Team& team) const;
+
+ private:
+  struct Projection {
+    Projection(const Kernels& kernels, StoredDense stored, float* weights);
+    void Apply(Rows in, size_t rows, Rows out) const;
+
+    Memory memory;
+    std::optional<Dense> dense;
+    size_t channels;
+  };
+
+  LayerSizes sizes_;
+  std::vector<Projection> keys_, values_;  // Kᵀ and V, by key and value head
+};
+
+}  // namespace model_modifier
