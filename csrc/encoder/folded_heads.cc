@@ -21,7 +21,7 @@ void FoldedHeads::Projection::Apply(Rows in, size_t rows, Rows out) const {
   std::vector<float> padded(dense->depth());
   for (size_t row = 0; row < rows; ++row) {
     std::copy_n(in[row], channels, padded.data());
-    dense->Encode(padded.data(), 0, padded.size(), operand, row);
+    dense->Encode({padded.data(), 0}, row, 1, 0, padded.size(), operand);
   }
   dense->Multiply(operand, 0, rows, 0, dense->columns(), out, /*accumulate=*/false);
 }

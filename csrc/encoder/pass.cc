@@ -6,13 +6,12 @@
 #include <utility>
 
 #include "encoder/counters.h"
-#include "encoder/tiling.h"
 
 namespace model_modifier {
 namespace {
 
-// Fewer rows than this are not divided among the threads.
-constexpr size_t kFewRows = 2 * Tiling::kOwnRows;
+// Fewer rows than this are better not divided among the threads.
+constexpr size_t kFewRows = 96;
 
 }  // namespace
 
@@ -85,27 +84,30 @@ void Pass::ApplyPendingNorm(size_t row) const {
 
 // Makes the residual stream, through `norm` if there is one, the input of `part`.
 void Pass::NormalizeAndEncode(Part part, BoundNorm norm) {
-  ForEachRow(team_, rows(), [&](size_t row, size_t worker) {
-    ApplyPendingNorm(row);
-    EncodeRow(part, norm, row, worker);
+  ForEachRowGroup(team_, rows(), [&](RowGroup group, size_t worker) {
+    for (const size_t row : group.rows()) ApplyPendingNorm(row);
+    EncodeResidual(part, norm, group, worker);
   });
 }
 
-void Pass::EncodeRow(Part part, BoundNorm norm, size_t row, size_t worker) {
-  if (norm.weights) norm.weights->Apply(kernels_, *norm.described, x_[row], scratch_[worker]);
-  Encode(part, norm.weights ? scratch_[worker] : x_[row], 0, padded_hidden_, row, worker);
+void Pass::EncodeResidual(Part part, BoundNorm norm, RowGroup group, size_t worker) {
+  const Rows values = norm.weights ? Rows{scratch_[worker], padded_hidden_} : x_.From(group.first, 0);
+  for (size_t i = 0; norm.weights && i < group.count; ++i) {
+    norm.weights->Apply(kernels_, *norm.described, x_[group.first + i], values[i]);
+  }
+  Encode(part, values, group, 0, padded_hidden_, worker);
 }
 
 Operand Pass::InputOf(Part part) const {
   return weights().dense(part).OperandIn(part == kDown ? wide_ : narrow_, rows());
 }
 
-void Pass::Encode(Part part, const float* values, size_t first_channel, size_t count, size_t row, size_t worker) {
-  weights().dense(part).Encode(values, first_channel, count, InputOf(part), row);
+void Pass::Encode(Part part, Rows values, RowGroup group, size_t first_channel, size_t count, size_t worker) {
+  weights().dense(part).Encode(values, group.first, group.count, first_channel, count, InputOf(part));
   if (seen_.empty()) return;
   ChannelStatistics* channels = &seen_[worker][layer().first_channel + layer().sizes.FirstChannel(part)];
   for (size_t c = first_channel; c < std::min(first_channel + count, layer().sizes.Depth(part)); ++c) {
-    channels[c].Add(values[c - first_channel]);
+    for (size_t i = 0; i < group.count; ++i) channels[c].Add(values[i][c - first_channel]);
   }
 }
 
@@ -132,9 +134,9 @@ void Pass::KeepReadRows(BoundNorm norm) {
   queries_ = &read_;
   // These rows have been counted.
   auto seen = std::exchange(seen_, {});
-  ForEachRow(team_, rows(), [&](size_t row, size_t worker) {
-    std::copy_n(context_[row], padded_hidden_, x_[row]);
-    EncodeRow(kQkv, norm, row, worker);
+  ForEachRowGroup(team_, rows(), [&](RowGroup group, size_t worker) {
+    for (const size_t row : group.rows()) std::copy_n(context_[row], padded_hidden_, x_[row]);
+    EncodeResidual(kQkv, norm, group, worker);
   });
   seen_ = std::move(seen);
 }
@@ -166,8 +168,7 @@ void Pass::NormalizeHeads(BoundNorm norm, float* heads, size_t worker) const {
 
 bool Pass::Attend(const MaskedKeyProof& proof) {
   const size_t heads = layer().sizes.heads;
-  // Each task copies its keys and values, so sequences are cut only as far as the threads need.
-  const size_t most = RoundUp(DivideUp(rows() * heads, 6 * team_.share()), kQueryBlock);
+  const size_t most = MostQueriesInATask(rows(), heads, team_.share());
   std::vector<Segment> pieces;
   for (const auto [plan, first, count] : queries_->segments) {
     for (size_t i = 0; i < count; i += most) pieces.push_back({plan, first + i, std::min(most, count - i)});
@@ -277,9 +278,9 @@ bool Pass::AttendFolded(const MaskedKeyProof& proof, BoundNorm norm) {
 
 void Pass::EncodeContext() {
   const size_t inner = layer().sizes.inner();
-  ForEachRow(team_, rows(), [&](size_t row, size_t worker) {
-    std::fill(context_[row] + inner, context_[row] + Padded(inner), 0.0f);
-    Encode(kAttentionOut, context_[row], 0, Padded(inner), row, worker);
+  ForEachRowGroup(team_, rows(), [&](RowGroup group, size_t worker) {
+    for (const size_t row : group.rows()) std::fill(context_[row] + inner, context_[row] + Padded(inner), 0.0f);
+    Encode(kAttentionOut, context_.From(group.first, 0), group, 0, Padded(inner), worker);
   });
 }
 
@@ -288,7 +289,7 @@ void Pass::ProjectUpAndActivate() {
   const Dense& dense = weights().dense(kUp);
   const size_t size = Padded(layer().sizes.intermediate), matrices = 1 + layer().sizes.gated;
   if (rows() < kFewRows && size % (kBlock * team_.share())) return ProjectUpThenActivate();
-  const Tiling tiling(rows(), size, dense.row_step(), team_.share(), /*whole_blocks=*/true);
+  const Tiling tiling(rows(), size, dense.kernels(), team_.share(), /*whole_blocks=*/true);
   team_.ForEach(tiling.count(), [&](size_t index, size_t worker) {
     const Tiling::Task task = tiling[index];
     const Rows sums{scratch_[worker], Stride(matrices * kBlock)};
@@ -296,8 +297,9 @@ void Pass::ProjectUpAndActivate() {
       dense.Multiply(InputOf(kUp), task.first_row, task.rows, matrices * task.first_column + column, task.columns,
                      sums.From(0, column), /*accumulate=*/false);
     }
-    for (size_t row = 0; row < task.rows; ++row)
-      ActivateBlock(sums[row], task.first_column, task.first_row + row, worker);
+    ForEachGroupIn(task.first_row, task.first_row + task.rows, [&](RowGroup group) {
+      ActivateBlock(sums.From(group.first - task.first_row, 0), group, task.first_column, worker);
+    });
   });
 }
 
@@ -305,19 +307,20 @@ void Pass::ProjectUpAndActivate() {
 void Pass::ProjectUpThenActivate() {
   const size_t size = Padded(layer().sizes.intermediate), matrices = 1 + layer().sizes.gated;
   Project(kUp, rows(), 0, matrices * size, up_, /*accumulate=*/false);
-  team_.ForEach(DivideUp(size, kBlock) * rows(), [&](size_t task, size_t worker) {
-    const size_t channel = task / rows() * kBlock, row = task % rows();
-    ActivateBlock(up_[row] + matrices * channel, channel, row, worker);
+  const size_t groups = DivideUp(rows(), RowGroup::kMost);
+  team_.ForEach(DivideUp(size, kBlock) * groups, [&](size_t task, size_t worker) {
+    const size_t channel = task / groups * kBlock, first = task % groups * RowGroup::kMost;
+    ActivateBlock(up_.From(first, matrices * channel), {first, std::min(RowGroup::kMost, rows() - first)}, channel,
+                  worker);
   });
 }
 
-// `sums` are a block of one row of up, or of the gate and then of up.
-void Pass::ActivateBlock(float* sums, size_t first_channel, size_t row, size_t worker) {
+// `sums` are a block of each row of up, or of the gate and then of up.
+void Pass::ActivateBlock(Rows sums, RowGroup group, size_t first_channel, size_t worker) {
   const size_t count = BlockSize(Padded(layer().sizes.intermediate), first_channel);
-  const Activation& activation = kernels_.activations[layer().activation];
-  const auto apply = layer().precision == Precision::kInt8 ? activation.apply_before_int8 : activation.apply;
-  apply(sums, layer().sizes.gated ? sums + count : nullptr, count);
-  Encode(kDown, sums, first_channel, count, row, worker);
+  const auto apply = kernels_.activations[layer().activation].Before(layer().precision);
+  for (size_t i = 0; i < group.count; ++i) apply(sums[i], layer().sizes.gated ? sums[i] + count : nullptr, count);
+  Encode(kDown, sums, group, first_channel, count, worker);
 }
 
 // Ends a sublayer. Its layer scale is part of its weights.
@@ -368,9 +371,10 @@ void Pass::Allocate() {
       attention_scratch = std::max(
           attention_scratch, 2 * Padded(layer.sizes.heads) + AttentionScratch(keys, FoldedHeads::Width(layer.sizes)));
     }
-    sums = std::max(sums, (1 + layer.sizes.gated) * std::min(rows, Tiling::kMostRows + kOperandSlack) * Stride(kBlock));
+    const size_t task_rows = std::min(rows, Tiling::MostRows(kernels_[layer.precision]) + kOperandSlack);
+    sums = std::max(sums, (1 + layer.sizes.gated) * task_rows * Stride(kBlock));
   }
-  scratch_.stride = Padded(std::max({attention_scratch, padded_hidden_, sums}));
+  scratch_.stride = Padded(std::max({attention_scratch, RowGroup::kMost * padded_hidden_, sums}));
   x_.stride = Stride(embeddings_.width());
   context_.stride = Stride(std::max(inner, padded_hidden_));
   qkv_.stride = Stride(qkv);

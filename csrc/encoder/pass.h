@@ -2,6 +2,7 @@
 #pragma once
 
 #include "encoder/layout.h"
+#include "encoder/tiling.h"
 #include "encoder/workspace.h"
 
 namespace model_modifier {
@@ -29,8 +30,8 @@ class Pass {
   void FeedForward();
 
   void NormalizeAndEncode(Part part, BoundNorm norm);
-  void EncodeRow(Part part, BoundNorm norm, size_t row, size_t worker);
-  void Encode(Part part, const float* values, size_t first_channel, size_t count, size_t row, size_t worker);
+  void EncodeResidual(Part part, BoundNorm norm, RowGroup group, size_t worker);
+  void Encode(Part part, Rows values, RowGroup group, size_t first_channel, size_t count, size_t worker);
   void KeepReadRows(BoundNorm norm);
   void Project(Part part, size_t rows, size_t first_column, size_t columns, Rows out, bool accumulate);
   void ProjectQueriesKeysAndValues(BoundNorm norm);
@@ -44,7 +45,7 @@ class Pass {
   void EncodeContext();
   void ProjectUpAndActivate();
   void ProjectUpThenActivate();
-  void ActivateBlock(float* sums, size_t first_channel, size_t row, size_t worker);
+  void ActivateBlock(Rows sums, RowGroup group, size_t first_channel, size_t worker);
   void ProjectOntoResidual(Part part, const Residual& residual);
   void ApplyPendingNorm(size_t row) const;
   std::vector<size_t> TokensLeftOutAsKeys() const;

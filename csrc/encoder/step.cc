@@ -16,7 +16,9 @@ StoredDense DenseOf(const StepDescription& step, const std::byte* data) {
 void ApplyDense(const Dense& dense, Rows in, size_t rows, Rows out, Team& team) {
   const Workspace encoded(dense.OperandBytes(rows));
   const Operand operand = dense.OperandIn(encoded.data(), rows);
-  ForEachRow(team, rows, [&](size_t row, size_t) { dense.Encode(in[row], 0, dense.depth(), operand, row); });
+  ForEachRowGroup(team, rows, [&](RowGroup group, size_t) {
+    dense.Encode(in.From(group.first, 0), group.first, group.count, 0, dense.depth(), operand);
+  });
   Multiply(team, dense, operand, rows, 0, dense.columns(), out, /*accumulate=*/false);
 }
 

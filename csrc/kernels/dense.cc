@@ -80,13 +80,12 @@ size_t Dense::OperandBytes(size_t rows) const {
   return (DivideUp(depth_, kBlock) * rows + kOperandSlack) * kernels_->row_bytes;
 }
 
-void Dense::Encode(const float* values, size_t first_channel, size_t count, const Operand& operand, size_t row) const {
-  for (size_t i = 0; i < count; i += kBlock) {
-    const size_t channel = first_channel + i;
-    const std::byte* ahead = operand.At(channel / kBlock, row + 2);
-    for (size_t byte = 0; byte < kernels_->row_bytes; byte += kLineBytes) PrefetchToWrite(ahead + byte);
-    const Encoding encoding{.factors = &factors_[channel], .terms = &terms_[channel]};
-    kernels_->encode(values + i, BlockSize(count, i), encoding, operand.At(channel / kBlock, row));
+void Dense::Encode(Rows values, size_t first_row, size_t rows, size_t first_channel, size_t count,
+                   const Operand& operand) const {
+  for (size_t i = 0, channel = first_channel; i < count; i += kBlock, channel += kBlock) {
+    kernels_->encode(values.From(0, i), rows, BlockSize(count, i),
+                     {.factors = &factors_[channel], .terms = &terms_[channel]},
+                     operand.At(channel / kBlock, first_row));
   }
 }
 

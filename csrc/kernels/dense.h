@@ -70,13 +70,15 @@ class Dense {
 
   size_t depth() const { return depth_; }
   size_t columns() const { return columns_; }
-  size_t row_step() const { return kernels_->row_step; }
+  const ProductKernels& kernels() const { return *kernels_; }
 
   size_t OperandBytes(size_t rows) const;
   Operand OperandIn(std::byte* memory, size_t rows) const { return {memory, rows, kernels_->row_bytes}; }
 
-  // Encodes `count` channels of a row, from the start of a block. values[0] is `first_channel`.
-  void Encode(const float* values, size_t first_channel, size_t count, const Operand& operand, size_t row) const;
+  // Encodes `count` channels of some rows, from the start of a block. `values` begin at `first_row` and
+  // `first_channel`.
+  void Encode(Rows values, size_t first_row, size_t rows, size_t first_channel, size_t count,
+              const Operand& operand) const;
 
   void Multiply(const Operand& input, size_t first_row, size_t rows, size_t first_column, size_t columns, Rows out,
                 bool accumulate) const;

@@ -114,38 +114,46 @@ struct Int8Wrapping : Format<uint8_t, int8_t, Ints, 2, 4> {
     return combine(hn::ConcatEven(d4, second, first), hn::ConcatOdd(d4, second, first));
   }
 
-  // Each step takes the whole block, so that its long chains of dependent instructions overlap.
-  static HWY_INLINE void RoundStrands(const float* mixed, size_t count, Row& row) {
+  // One row on its way.
+  struct Rotated {
     RunVectors runs[kBlock / kRun];
+    FourFloats sums[kSpans / 2], largest[kSpans / 2];  // of each strand's squares
+    alignas(16) float inverses[kSpans][4];             // of the strands' scales, as they lie in four channels
+  };
+
+  static HWY_INLINE void Measure(const float* mixed, size_t count, Rotated& rotated) {
     Floats sums[kSpans], largest[kSpans];
     UNROLL
     for (size_t run = 0; run < kBlock / kRun; ++run) {
-      if (run * kRun < count) FinishRotation(mixed + run * kRun, runs[run]);
+      RunVectors v;
+      if (run * kRun < count) FinishRotation(mixed + run * kRun, v);
       UNROLL
-      for (size_t first = 0, span = run * kRun / kSpan; first < kRunVectors; first += kSpanVectors, ++span) {
-        sums[span] = largest[span] = hn::Zero(df);
-        if (run * kRun >= count) continue;
-        UNROLL
-        for (size_t i = 0; i < kSpanVectors; ++i) {
-          const Floats square = hn::Mul(runs[run][first + i], runs[run][first + i]);
-          sums[span] = i ? Added(sums[span], square) : square,
-          largest[span] = i ? Larger(largest[span], square) : square;
-        }
+      for (size_t i = 0; i < kRunVectors; ++i) {
+        const size_t span = (run * kRun + i * kLanes) / kSpan;
+        const Floats x = rotated.runs[run][i] = run * kRun < count ? v[i] : hn::Zero(df), square = hn::Mul(x, x);
+        sums[span] = i % kSpanVectors ? Added(sums[span], square) : square;
+        largest[span] = i % kSpanVectors ? Larger(largest[span], square) : square;
       }
     }
-
-    constexpr float kNormLimit = 32767 / kWeightNormLimit - kRoundingNorm;
-    FourFloats scales[kSpans / 2], total = hn::Zero(d4);
-    alignas(16) float inverses[kSpans][4];
     UNROLL
     for (size_t i = 0; i < kSpans / 2; ++i) {
-      scales[i] = hn::Sqrt(Larger(
-          hn::Mul(CombineStrands(sums + 2 * i, Added), hn::Set(d4, 1 / (kNormLimit * kNormLimit))),
-          hn::Mul(CombineStrands(largest + 2 * i, Larger), hn::Set(d4, 1.0f / (kActivationLimit * kActivationLimit)))));
+      rotated.sums[i] = CombineStrands(sums + 2 * i, Added),
+      rotated.largest[i] = CombineStrands(largest + 2 * i, Larger);
+    }
+  }
+
+  static HWY_INLINE void FindScales(Rotated& rotated, Row& row) {
+    constexpr float kNormLimit = 32767 / kWeightNormLimit - kRoundingNorm;
+    FourFloats scales[kSpans / 2], total = hn::Zero(d4);
+    UNROLL
+    for (size_t i = 0; i < kSpans / 2; ++i) {
+      scales[i] =
+          hn::Sqrt(Larger(hn::Mul(rotated.sums[i], hn::Set(d4, 1 / (kNormLimit * kNormLimit))),
+                          hn::Mul(rotated.largest[i], hn::Set(d4, 1.0f / (kActivationLimit * kActivationLimit)))));
       total = hn::Add(total, scales[i]);
       const FourFloats inverse = hn::Div(hn::Set(d4, 1), scales[i]);
-      hn::Store(hn::InterleaveLower(d4, inverse, inverse), d4, inverses[2 * i]);
-      hn::Store(hn::InterleaveUpper(d4, inverse, inverse), d4, inverses[2 * i + 1]);
+      hn::Store(hn::InterleaveLower(d4, inverse, inverse), d4, rotated.inverses[2 * i]);
+      hn::Store(hn::InterleaveUpper(d4, inverse, inverse), d4, rotated.inverses[2 * i + 1]);
     }
     // The factors sum to this, so each fits 16 bits and the block's sum 32.
     constexpr float kAllFactors = 32000;
@@ -158,25 +166,39 @@ struct Int8Wrapping : Format<uint8_t, int8_t, Ints, 2, 4> {
     for (size_t i = 0; i < kSpans / 2; i += 2) {
       hn::Store(hn::ConcatEven(d4x16, factors(i + 1), factors(i)), d4x16, row.factors[2 * i]);
     }
-
-    UNROLL
-    for (size_t run = 0; run < kBlock / kRun; ++run) {
-      const auto inverse = [&](size_t i) { return hn::LoadDup128(df, inverses[(run * kRun + i * kLanes) / kSpan]); };
-      if (run * kRun < count) RoundRun<kActivationLimit>(runs[run], inverse, row.values + run * kRun);
-    }
   }
 
-  static void Encode(const float* values, size_t count, const Encoding& encoding, Row& row) {
-    alignas(64) float mixed[kBlock];
-    StartRotation(values, count, encoding, mixed);
-    HWY_LIKELY(count == kBlock) ? RoundStrands(mixed, kBlock, row) : RoundStrands(mixed, count, row);
-    // Squares overflow and underflow long before the values do. Above this floor, a strand whose squares have vanished
-    // has a factor of 0.
-    if (HWY_UNLIKELY(row.scale < 1e-17f || row.scale > 1e12f)) {
-      const float factor = row.scale < 1 ? 0x1p80f : 0x1p-80f;
-      for (size_t i = 0; i < count; i += kLanes) Store(hn::Mul(Load(mixed + i), Splat(factor)), mixed + i);
-      RoundStrands(mixed, count, row);
-      row.scale /= factor;
+  // Squares overflow and underflow long before the values do, so such a row is measured again at another size. Above
+  // the floor, a strand whose squares have vanished has a factor of 0.
+  static HWY_INLINE bool IsOutOfRange(const Row& row) { return row.scale < 1e-17f || row.scale > 1e12f; }
+  static HWY_NOINLINE void Rescale(float* mixed, size_t count, Rotated& rotated, Row& row) {
+    const float factor = row.scale < 1 ? 0x1p80f : 0x1p-80f;
+    for (size_t i = 0; i < count; i += kLanes) Store(hn::Mul(Load(mixed + i), Splat(factor)), mixed + i);
+    Measure(mixed, count, rotated);
+    FindScales(rotated, row);
+    row.scale /= factor;
+  }
+
+  // Each step takes all of the rows, so that their long chains of dependent instructions overlap.
+  static constexpr size_t kEncodedRows = 4;
+  static HWY_INLINE void Encode(Rows values, size_t rows, size_t count, const Encoding& encoding, Row* out) {
+    alignas(64) float mixed[kEncodedRows][kBlock];
+    Rotated rotated[kEncodedRows];
+    for (size_t r = 0; r < rows; ++r) StartRotation(values[r], count, encoding, mixed[r]);
+    NO_UNROLL
+    for (size_t r = 0; r < rows; ++r) {
+      HWY_LIKELY(count == kBlock) ? Measure(mixed[r], kBlock, rotated[r]) : Measure(mixed[r], count, rotated[r]);
+    }
+    for (size_t r = 0; r < rows; ++r) FindScales(rotated[r], out[r]);
+    NO_UNROLL
+    for (size_t r = 0; r < rows; ++r) {
+      if (HWY_UNLIKELY(IsOutOfRange(out[r]))) Rescale(mixed[r], count, rotated[r], out[r]);
+      for (size_t run = 0; run < count / kRun; ++run) {
+        const auto inverse = [&](size_t i) {
+          return hn::LoadDup128(df, rotated[r].inverses[run * (kRun / kSpan) + i / kSpanVectors]);
+        };
+        RoundRun<kActivationLimit>(rotated[r].runs[run], inverse, out[r].values + run * kRun);
+      }
     }
   }
 

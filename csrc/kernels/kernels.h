@@ -81,7 +81,7 @@ struct Product {
   bool accumulate;
 };
 
-// What int8 needs to encode one block of a row. It first maps each channel to value · factor + term.
+// What int8 needs to encode one block. It first maps each channel to value · factor + term.
 struct Encoding {
   const float *factors, *terms;
 };
@@ -91,7 +91,8 @@ struct ProductKernels {
   size_t row_step, row_bytes;
   size_t (*packed_bytes)(size_t depth, size_t columns);
   void (*pack)(const Matrix& matrix, std::byte* packed);
-  void (*encode)(const float* values, size_t count, const Encoding& encoding, std::byte* out);
+  // Encodes one block, of `count` channels, in successive rows.
+  void (*encode)(Rows values, size_t rows, size_t count, const Encoding& encoding, std::byte* out);
   void (*multiply)(const Product& product);
   // Runs the widest plain multiply-add from registers alone, and returns how many operations that was.
   double (*spin)(size_t repeats);
@@ -169,6 +170,8 @@ struct Activation {
   using Apply = void (*)(float* values, const float* factors, size_t padded_count);
   Apply apply;
   Apply apply_before_int8 = apply;  // may be off by 2e-4, a small part of the rounding that follows
+
+  Apply Before(Precision next) const { return next == Precision::kInt8 ? apply_before_int8 : apply; }
 };
 
 struct Kernels {

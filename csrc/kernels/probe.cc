@@ -6,7 +6,6 @@
 #include <numeric>
 #include <random>
 
-#include "kernels/dense.h"
 #include "kernels/memory.h"
 
 namespace model_modifier {
@@ -31,21 +30,26 @@ Array RandomArray(size_t size, unsigned seed) {
 }
 
 Array RunDense(const Kernels& kernels, Precision precision, const Array& x, const Array& weights, const Array& bias) {
-  const size_t columns = bias.size(), depth = weights.size() / columns, rows = x.size() / depth;
+  const size_t columns = bias.size(), depth = weights.size() / columns;
   StoredDense stored = StoredDense::Of(precision, depth, columns);
-  const Memory stored_bytes(stored.Bytes()), packed(Dense::PackedBytes(kernels, stored));
-  stored.data = stored_bytes.data();
+  const Memory bytes(stored.Bytes());
+  stored.data = bytes.data();
   StoreDense(Reshaped(weights, columns, stored.depth, stored.columns).data(),
              Reshaped(bias, columns, 1, stored.columns).data(), {}, stored);
-  const Dense dense(kernels, stored, packed.data());
+  return Reshaped(RunDense(kernels, stored, x), stored.columns, x.size() / depth, columns);
+}
 
+Array RunDense(const Kernels& kernels, const StoredDense& stored, const Array& x) {
+  const size_t depth = stored.channels, rows = x.size() / depth;
+  const Memory packed(Dense::PackedBytes(kernels, stored));
+  const Dense dense(kernels, stored, packed.data());
   const Memory operand_bytes(dense.OperandBytes(rows));
   const Operand operand = dense.OperandIn(operand_bytes.data(), rows);
-  const Array padded = Reshaped(x, depth, rows, stored.depth);
-  for (size_t r = 0; r < rows; ++r) dense.Encode(&padded[r * stored.depth], 0, stored.depth, operand, r);
+  Array padded = Reshaped(x, depth, rows, stored.depth);
+  dense.Encode({padded.data(), stored.depth}, 0, rows, 0, stored.depth, operand);
   Array out(rows * stored.columns);
   if (rows) dense.Multiply(operand, 0, rows, 0, stored.columns, {out.data(), stored.columns}, false);
-  return Reshaped(out, stored.columns, rows, columns);
+  return out;
 }
 
 Array RunAttention(const Kernels& kernels, const Array& queries, const Array& keys, const Array& values,
@@ -86,10 +90,10 @@ Array RunNorm(const Kernels& kernels, Array x, Array scale, Array shift, float e
   return x;
 }
 
-Array RunActivation(const Kernels& kernels, size_t activation, Array x) {
+Array RunActivation(const Kernels& kernels, size_t activation, Array x, Precision next) {
   const size_t size = x.size();
   x.resize(Padded(size));
-  kernels.activations[activation].apply(x.data(), nullptr, x.size());
+  kernels.activations[activation].Before(next)(x.data(), nullptr, x.size());
   x.resize(size);
   return x;
 }
@@ -140,7 +144,9 @@ bool Agree(const Kernels& kernels, const Kernels& trusted) {
     all &= agree(kDenseTolerances[p], [&](auto& k) { return RunDense(k, Precision(p), x, weights, bias); });
   }
   for (size_t a = 0; a < kernels.activation_count; ++a) {
-    all &= agree(1e-5f, [&](auto& k) { return RunActivation(k, a, heads); });
+    for (const Precision next : {Precision::kFloat32, Precision::kInt8}) {
+      all &= agree(1e-5f, [&](auto& k) { return RunActivation(k, a, heads, next); });
+    }
   }
   all &= agree(1e-5f, [&](auto& k) { return RunSoftmax(k, bias, /*logarithm=*/true); });
   all &= agree(1e-5f, [&](auto& k) { return RunFullAttention(k, Precision::kFloat32, kRows, kHeadSize); });

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "kernels/dense.h"
 
 namespace model_modifier {
 
@@ -14,6 +14,8 @@ Array RandomArray(size_t size, unsigned seed);
 
 // x [rows, depth] · weights [depth, columns] + bias [columns]
 Array RunDense(const Kernels& kernels, Precision precision, const Array& x, const Array& weights, const Array& bias);
+// x [rows, channels] · stored weights, with all of their padded columns
+Array RunDense(const Kernels& kernels, const StoredDense& stored, const Array& x);
 
 struct AttentionOptions {
   Precision precision = Precision::kFloat32;
@@ -28,7 +30,7 @@ Array RunAttention(const Kernels& kernels, const Array& queries, const Array& ke
 
 Array RunNorm(const Kernels& kernels, Array x, Array scale, Array shift, float epsilon);
 
-Array RunActivation(const Kernels& kernels, size_t activation, Array x);
+Array RunActivation(const Kernels& kernels, size_t activation, Array x, Precision next = Precision::kFloat32);
 
 Array RunSoftmax(const Kernels& kernels, Array x, bool logarithm);
 

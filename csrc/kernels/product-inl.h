@@ -95,6 +95,23 @@ void Pack(const Matrix& matrix, std::byte* packed) {
   }
 }
 
+// A format may take several rows at once.
+template <class F>
+void Encode(Rows values, size_t rows, size_t count, const Encoding& encoding, std::byte* out) {
+  auto* blocks = As<typename F::Row>(out);
+  const auto prefetch = [&](size_t r) {
+    for (size_t byte = 0; byte < sizeof *blocks; byte += kLineBytes) PrefetchToWrite(out + r * sizeof *blocks + byte);
+  };
+  if constexpr (requires { F::kEncodedRows; }) {
+    for (size_t first = 0; first < rows; first += F::kEncodedRows) {
+      for (size_t r = first; r < first + F::kEncodedRows; ++r) prefetch(r + 2);
+      F::Encode(values.From(first, 0), HWY_MIN(F::kEncodedRows, rows - first), count, encoding, blocks + first);
+    }
+  } else {
+    for (size_t r = 0; r < rows; ++r) prefetch(r + 2), F::Encode(values[r], count, encoding, blocks[r]);
+  }
+}
+
 // Walks through the next block of weights while the tiles of this one are computed.
 struct Prefetcher {
   uintptr_t next, stride;
@@ -268,16 +285,8 @@ double Spin(size_t repeats) {
 template <class F, class Plain = F>
 constexpr ProductKernels ProductsOf(const char* instructions) {
   static_assert(kPadding % F::kColumns == 0 && kPadding % F::kStep == 0 && F::kRows <= kOperandSlack);
-  return {instructions,
-          F::kRowStep,
-          sizeof(typename F::Row),
-          PackedBytes<F>,
-          Pack<F>,
-          [](const float* values, size_t count, const Encoding& encoding, std::byte* out) {
-            F::Encode(values, count, encoding, *As<typename F::Row>(out));
-          },
-          Multiply<F>,
-          Spin<Plain>};
+  return {instructions, F::kRowStep, sizeof(typename F::Row), PackedBytes<F>, Pack<F>, Encode<F>,
+          Multiply<F>,  Spin<Plain>};
 }
 
 // sums[r][v] = multiply_add(row(r), weights[v], sums[r][v]) over a register tile.

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <complex>
 
+#include "kernels/memory.h"
 #include "tests/harness.h"
 #include "tests/reference.h"
 
@@ -68,6 +69,76 @@ TEST(Int8DoesNotSaturateWhenEveryProductIsAtItsLimit) {
   }
 }
 
+// A row that is a multiple of a column meets the bound of Cauchy and Schwarz in every strand at once. One sum
+// that overflowed would be off by a quarter of the result.
+TEST(Int8DoesNotOverflowWhenRowsLieAlongTheWeights) {
+  constexpr size_t kSize = 256;
+  for (unsigned seed = 0; seed < 4; ++seed) {
+    // Every channel has the same norm, so balancing turns nothing away.
+    Array w = RandomArray(kSize * kSize, seed), x(w.size());
+    for (size_t i = 0; i < w.size(); ++i)
+      w[i] = w[i] < 0 ? -1 : 1, x[i % kSize * kSize + i / kSize] = seed % 2 ? w[i] : -w[i];
+    ExpectNear(RunDense(path.kernels, Precision::kInt8, x, w, Array(kSize)),
+               reference::Dense(Widen(x), w, Array(kSize)), 0.03 * kSize, std::to_string(seed));
+  }
+}
+
+// Version 1 let a strand's norm pass the limit, as it does here in every column.
+TEST(Int8WeightsOfVersion1AreMultipliedAtTheirOwnLimits) {
+  StoredDense stored = StoredDense::Of(Precision::kInt8, kRun, kPadding);
+  const Memory bytes(stored.Bytes());
+  stored.data = bytes.data(), stored.version = 1;
+  std::fill(stored.factors(), static_cast<float*>(stored.values()), 1.0f);
+  const Array signs = RandomArray(kRun / 4 * kPadding, 1);
+  for (size_t i = 0; i < kRun * kPadding; ++i) {
+    const size_t k = i / kPadding, column = i % kPadding;
+    const int size = column % 2 ? 48 : k % 2 ? 0 : k % 8 < 4 ? 127 : 68;
+    static_cast<int8_t*>(stored.values())[i] = (signs[k / 16 * kPadding + column] < 0) == (k % 16 < 8) ? size : -size;
+  }
+  Array w((kRun + 1) * kPadding), x(kRun * kPadding);
+  LoadDense(stored, 0, {w.data(), kPadding});
+  w.resize(kRun * kPadding);
+  for (size_t i = 0; i < w.size(); ++i) x[i % kPadding * kRun + i / kPadding] = w[i];
+  const reference::Doubles expected = reference::Dense(Widen(x), w, Array(kPadding));
+  ExpectNear(RunDense(path.kernels, stored, x), expected, 0.015 * std::ranges::max(expected), "aligned rows");
+}
+
+// Rounding to n steps in a deviation costs 1 / (n·√12) on each side, and n is at least 29.
+TEST(Int8HasTheErrorOfItsRoundingAndNoMore) {
+  constexpr size_t kRows = 64, kDepth = 512, kColumns = 64;
+  for (const float size : {1e-30f, 1e-16f, 1.0f, 1e19f, 1e30f}) {
+    const Array x = Scaled(RandomArray(kRows * kDepth, 1), size), w = RandomArray(kDepth * kColumns, 2);
+    const Array got = RunDense(path.kernels, Precision::kInt8, x, w, Array(kColumns));
+    const reference::Doubles expected = reference::Dense(Widen(x), w, Array(kColumns));
+    double errors = 0, squares = 0;
+    for (size_t i = 0; i < got.size(); ++i)
+      errors += std::pow(got[i] - expected[i], 2), squares += std::pow(expected[i], 2);
+    Expect(std::sqrt(errors / squares) < 1.03 * std::sqrt(2.0 / 12) / 29, std::to_string(std::sqrt(errors / squares)));
+  }
+}
+
+TEST(StoredWeightsLoadBackToTheirRounding) {
+  constexpr size_t kChannels = 300, kColumns = 128;
+  const Array w = RandomArray(kChannels * kColumns, 1), bias = RandomArray(kColumns, 2);
+  const Array means = RandomArray(kChannels, 3), deviations(kChannels, 1);
+  for (const Precision precision : kPrecisions) {
+    StoredDense stored = StoredDense::Of(precision, kChannels, kColumns);
+    const Memory bytes(stored.Bytes());
+    stored.data = bytes.data();
+    Array padded = w, loaded((kChannels + 1) * kColumns);
+    padded.resize(stored.depth * kColumns);
+    StoreDense(padded.data(), bias.data(), {means.data(), deviations.data(), kChannels}, stored);
+    LoadDense(stored, 0, {loaded.data(), kColumns});
+    const Array loaded_bias(loaded.end() - kColumns, loaded.end());
+    loaded.resize(w.size());
+    ExpectNear(loaded, Widen(w), Tolerance(precision), NameOf(precision));
+    // The bias makes up for the rounding where the input is at its mean.
+    const reference::Doubles at_mean = reference::Dense(Widen(means), loaded, loaded_bias);
+    ExpectNear({at_mean.begin(), at_mean.end()}, reference::Dense(Widen(means), w, bias),
+               precision == Precision::kBfloat16 ? 0.05 : 1e-4, NameOf(precision));
+  }
+}
+
 TEST(RowsOfZerosGiveTheBias) {
   const Array bias = RandomArray(9, 1);
   for (const Precision precision : kPrecisions) {
@@ -100,8 +171,11 @@ TEST(ActivationsMatch) {
       const Array x = Scaled(RandomArray(1001, 1), range);
       const reference::Doubles expected = reference::Activate(name, Widen(x));
       ExpectNear(RunActivation(path.kernels, a, x), expected, 3e-7 * std::max(1.0, std::ranges::max(expected)), name);
+      ExpectNear(RunActivation(path.kernels, a, x, Precision::kInt8), expected,
+                 2.1e-4 + 3e-7 * std::ranges::max(expected), name);
     }
     Expect(std::isnan(RunActivation(path.kernels, a, {-std::nanf("")})[0]), "NaN must stay NaN");
+    Expect(std::isnan(RunActivation(path.kernels, a, {std::nanf("")}, Precision::kInt8)[0]), "before int8 too");
   }
 }
 
