@@ -18,7 +18,8 @@ PIP_INSTALL := MODEL_MODIFIER_BUILD_DIR=build/op CMAKE_ARGS=-DMM_WERROR=$(WERROR
 native = PATH="$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DTF_ROOT="$(TF_ROOT)" -DMM_OP=OFF \
 	-DMM_TESTS=ON -DMM_WERROR=ON $(2) && $(BIN)/cmake --build build/$(1) --target native_tests
 
-.PHONY: build wheels demo bench bench-wide test test-slow test-native test-arm test-no-avx test-sanitizers lint format
+.PHONY: build wheels demo bench bench-wide report test test-slow test-native test-arm test-avx512 test-no-avx \
+	test-sanitizers lint format
 
 build: $(VENV)/built
 
@@ -57,6 +58,15 @@ bench: $(VENV)/bench
 bench-wide: $(VENV)/bench
 	$(BIN)/python -m benchmarks.wide --mrpc $(MRPC) $(ARGS)
 
+# For a CPU that docs/precision.md does not list as timed: the kernel tests, then the benchmark on two cores and on all.
+report: $(VENV)/bench test-native
+	build/op/native_tests 2>/dev/null | sed 's/^/    /' >build/report.md
+	for threads in $$(printf '%s\n' 2 $$(nproc) | sort -nu); do \
+		echo && $(BIN)/python -m benchmarks.run --threads $$threads --workload 1x16 1x128 8x128 1x384 \
+			--engine fused standalone onnxruntime openvino $(ARGS) || exit; \
+	done >>build/report.md
+	@cat build/report.md
+
 lint: $(VENV)/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -77,7 +87,7 @@ test-slow: $(VENV)/dev
 
 # In the op's own build folder, so that the kernels are compiled once.
 test-native: build
-	$(BIN)/cmake -S . -B build/op --log-level=WARNING -DMM_TESTS=ON -DMM_WERROR=ON
+	$(BIN)/cmake -S . -B build/op --log-level=WARNING -DMM_TESTS=ON -DMM_WERROR=$(WERROR)
 	$(BIN)/cmake --build build/op --target native_tests
 	build/op/native_tests
 
@@ -87,6 +97,11 @@ test-arm: build
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static)
 	qemu-aarch64 -cpu max build/arm/native_tests
 	qemu-aarch64 -cpu cortex-a53 build/arm/native_tests
+
+# This needs the Bochs emulator, as the top of the script says.
+test-avx512: build
+	$(call native,static,-DCMAKE_EXE_LINKER_FLAGS=-static)
+	util/test_in_bochs.sh build/static/native_tests avx_vnni avx512 avx512_vnni avx512_bf16 avx512_zen amx
 
 test-no-avx: test-native
 	qemu-x86_64 -cpu qemu64 build/op/native_tests

@@ -18,7 +18,9 @@ WHERE_MRPC_IS = "the dev.tsv of GLUE's MRPC; docs/tutorial.md says where to get 
 
 def option_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog, description=description)
-    parser.add_argument("--mrpc", type=Path, required=True, metavar="FILE", help=f"the text: {WHERE_MRPC_IS}")
+    parser.add_argument(
+        "--mrpc", type=Path, metavar="FILE", help=f"the text, which only BATCHxLENGTH can do without: {WHERE_MRPC_IS}"
+    )
 
     what = parser.add_argument_group("what is timed")
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -61,7 +63,10 @@ def plan_of(args: argparse.Namespace) -> Plan:
     ]
     if not contestants:
         raise RefusalError(f"none of {', '.join(engines)} runs {args.model} in {' or '.join(precisions)}")
-    if not args.mrpc.is_file():
+    workloads = args.workload or model.workloads
+    if not args.mrpc and (needy := [name for name in workloads if name in MRPC_WORKLOADS]):
+        raise RefusalError(f"{needy[0]} needs --mrpc, {WHERE_MRPC_IS}")
+    if args.mrpc and not args.mrpc.is_file():
         raise RefusalError(f"{args.mrpc} is not a file: give --mrpc {WHERE_MRPC_IS}")
     machine.choose_cpus(args.threads)
     return Plan(
@@ -69,7 +74,7 @@ def plan_of(args: argparse.Namespace) -> Plan:
             model,
             contestants,
             args.mrpc,
-            args.workload or model.workloads,
+            workloads,
             args.sst2,
             args.threads,
             args.callers,

@@ -10,7 +10,7 @@ from benchmarks.engines import Contestant
 from benchmarks.models import Model, ModelFiles
 from benchmarks.protocol import Batch
 from benchmarks.results import Workload
-from benchmarks.workloads import DEFAULT_WORKLOADS, MRPC_LENGTH, Batcher, in_batches
+from benchmarks.workloads import DEFAULT_WORKLOADS, MRPC_LENGTH, Batcher, in_batches, readme_pairs
 from model_modifier.errors import RefusalError
 from model_modifier.evaluate.glue import read_mrpc, read_sst2
 from model_modifier.evaluate.tokens import Tokenizer
@@ -26,7 +26,7 @@ SIZE_KEYS = (
 class Options:
     model: Model
     contestants: Sequence[Contestant]
-    mrpc: Path
+    mrpc: Path | None
     workloads: Sequence[str] = DEFAULT_WORKLOADS
     sst2: Path | None = None
     threads: int = 2
@@ -47,7 +47,7 @@ class Plan:
     def __init__(self, options: Options) -> None:
         if options.sst2 and options.model.head != "classifier":
             raise RefusalError("--sst2 scores a classifier: use it with --model distilbert")
-        pairs = read_mrpc(options.mrpc).texts
+        pairs = read_mrpc(options.mrpc).texts if options.mrpc else readme_pairs()
         self.options = options
         self.files = ModelFiles(options.model, options.frozen, options.skip_padding)
         tokenizer = Tokenizer.load(self.files.export)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from benchmarks.engines import OURS, STOCK
+from benchmarks.engines import ENGINES, OURS, STOCK
 from benchmarks.results import Agreement, Results, Row
 
 
@@ -36,6 +36,9 @@ def ratios(results: Results, ours: Row) -> str:
         row for row in results.rows if row is not ours and (row.precision == ours.precision or row.engine == STOCK.name)
     ]
     lines = [[row.name, *(f"{row.median(name) / ours.median(name):.2f}" for name in names)] for row in rivals]
+    if peers := [row for row in rivals if ENGINES[row.engine].is_peer]:
+        best = (min(row.median(name) for row in peers) / ours.median(name) for name in names)
+        lines.append(["the fastest peer", *(f"{ratio:.2f}" for ratio in best)])
     if ours.peak:
         shares = (f"{load.operations / ours.median(load.name) / ours.peak:.0%}" for load in results.workloads)
         lines.append([f"share of the multiply-add peak ({ours.peak / 1e9:.0f} Gop/s)", *shares])

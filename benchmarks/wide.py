@@ -1,4 +1,4 @@
-"""Times other models, shapes and ways of calling, and prints how each compares with the fastest peer."""
+"""Times other models, shapes and ways of calling, and prints how each compares with the fastest peer as it ends."""
 
 import itertools
 import sys
@@ -34,14 +34,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = sys.argv[1:] if argv is None else argv
     args = parser.parse_args(given)
     engines = [] if args.engine else ["--engine", *OURS, *PEERS]
-    lines: list[list[str]] = []
+    columns = (", ms", ", fastest peer", " ratio")
     for case in args.case:
         results = measure(plan_of(parser.parse_args([*CASES[case].split(), *engines, *given])))
         check(results)
-        lines += summarize(case, results)
-    columns = (", ms", ", fastest peer", " ratio")
-    header = [f"{precision}{column}" for precision in precisions_of(results) for column in columns]
-    print(table(["case", "workload", "engine", *header], lines))
+        header = [f"{precision}{column}" for precision in precisions_of(results) for column in columns]
+        print(table(["case", "workload", "engine", *header], summarize(case, results)), end="\n\n", flush=True)
 
 
 def precisions_of(results: Results) -> list[str]:

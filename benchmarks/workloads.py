@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from benchmarks.environment import REPOSITORY
 from benchmarks.protocol import Batch
 from model_modifier.evaluate.tokens import Tokenizer, Tokens, pad
 
@@ -36,6 +37,12 @@ class Batcher:
     def samples(self) -> list[Batch]:
         """Small padded batches, for the peers to trace and calibrate with."""
         return [self.batch(rows) for rows in in_batches(self.pairs[-128:], 2)]
+
+
+def readme_pairs() -> list[tuple[str, str]]:
+    """Text for a run without MRPC. No engine's time depends on the words."""
+    lines = (REPOSITORY / "README.md").read_text(encoding="utf-8").splitlines()
+    return list(itertools.pairwise(filter(None, lines)))
 
 
 def in_batches(rows: Sequence[Tokens], size: int) -> list[Sequence[Tokens]]:

@@ -23,7 +23,7 @@ edit() {
   if cmp -s "$1" "$1.before"; then fail "$1 does not match; run --patch once, on the source of Bochs 3.0"; fi
 }
 
-# Corrects Bochs where it departs from Intel's manual in what the tests use.
+# Corrects faults of Bochs 3.0 in what the tests use.
 patch_bochs() {
   [ -f cpu/avx/amx.cc ] || fail "run --patch in the source folder of Bochs 3.0"
   # TDPBUSD and its relatives must sign-extend their signed bytes.

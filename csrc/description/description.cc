@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kLargestSize = 1 << 20, kLargestCount = INT32_MAX, kLargestWeight = size_t{1} << 48;
 constexpr size_t kMostInputs = 1 << 16, kDeepestFormula = 100;
 
-// In reduced precision, a table of this many rows is rounded, and a head's product with this many units follows the
+// With int8, a table of this many rows is rounded. A head's product with this many units has the precision of the
 // last layer. Both hold a vocabulary; smaller ones are too cheap to be worth any error.
 constexpr size_t kLargeTable = 4096, kWideProduct = 8192;
 
@@ -433,7 +433,7 @@ class Parser {
     const size_t table = ReadTable(field, size);
     model_.tables[table].rounded =
         model_.tables[table].rows >= kLargeTable &&
-        std::ranges::any_of(model_.layers, [](auto& layer) { return layer.precision != Precision::kFloat32; });
+        std::ranges::any_of(model_.layers, [](auto& layer) { return layer.precision == Precision::kInt8; });
     const std::optional<Field> out_of_range = field.Find("out_of_range");
     model_.lookups.push_back({.table = table,
                               .index = ReadFormula(field["index"], Scope::kTokens),

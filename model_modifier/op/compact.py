@@ -27,6 +27,8 @@ from model_modifier.op.node import OP, Description, as_text, bert_ops, descripti
 from model_modifier.op.weights import weight_tensors, with_branches
 from model_modifier.verify.stored_values import StoredValues, is_stored, origin, variables_behind
 
+_REMEDY = "Leave --compact and --standalone out."
+
 
 def compact(model: Model) -> Model:
     """A model for serving only, to be given to `write_model`. It takes over the protos of `model`."""
@@ -62,12 +64,12 @@ class Packer:
         """The compact description and its weights. Refuses weights that may differ from the stored ones."""
         tensors = weight_tensors(op)
         if given := next((tensor for tensor in tensors if not is_stored(tensor)), None):
-            raise RefusalError(f"The weight {given.node} is computed or given as the model runs. Leave --compact out.")
+            raise RefusalError(f"The weight {given.node} is computed or given as the model runs. {_REMEDY}")
         for variable in sorted(variables_behind(tensors), key=lambda variable: variable.name):
             if writer := self._writers.get(variable) or self._writers.get(None):
                 raise RefusalError(
-                    f"The model assigns its weight {variable.name} as it runs, in {writer}, and a compact model would "
-                    "keep the stored value. Leave --compact out."
+                    f"The model assigns its weight {variable.name} as it runs, in {writer}, and packed weights would "
+                    f"keep the stored value. {_REMEDY}"
                 )
         text, weights = as_text(description_of(op.stored)), self._values.of(tensors)
         job = (text, *map(id, weights))

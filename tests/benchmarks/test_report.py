@@ -39,12 +39,18 @@ def test_times_are_medians_with_their_spread():
 
 def test_ratios_are_against_the_same_precision_and_the_stock_model():
     _, fp32, int8, _ = tables(markdown(RESULTS))
-    assert [line[1] for line in fp32] == ["2.50", "1.50", "50%"]
+    assert [line[1] for line in fp32] == ["2.50", "1.50", "1.50", "50%"]
     assert int8 == [
         ["tensorflow fp32", "10.00"],
         ["onnxruntime int8", "3.00"],
+        ["the fastest peer", "3.00"],
         ["share of the multiply-add peak (400 Gop/s)", "25%"],
     ]
+
+
+def test_the_fastest_peer_is_none_of_our_own_engines():
+    rows = [row(engine, "int8", [time]) for engine, time in {"openvino": 4, "ctranslate2": 3, "standalone": 1}.items()]
+    assert ["the fastest peer", "1.50"] in tables(markdown(results(*rows, row("fused", "int8", [2]))))[2]
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 0.01), ("fp32", float("nan")), ("int8", float("nan"))])

@@ -42,11 +42,21 @@ def test_a_narrowed_run_times_and_checks_the_fused_model_without_installing_peer
     assert not (tiny / "benchmark-env").exists()
 
 
-def test_the_wide_run_compares_each_workload_with_the_fastest_other_engine(tiny, mrpc, capsys):
-    options = "--case one-thread --engine standalone tensorflow --precision fp32 int8 --repeats 1"
-    wide.main(["--mrpc", str(mrpc), *options.split()])
+def test_only_unpadded_workloads_run_without_mrpc(tiny, capsys):
+    options = "--engine standalone --precision int8 --threads 1 --repeats 1 --workload 2x9"
+    run.main(options.split())
+    assert "18 of 18" in capsys.readouterr().out
+    with pytest.raises(RefusalError, match="mrpc-1xexact needs --mrpc"):
+        run.main([*options.split(), "mrpc-1xexact"])
 
-    lines = [line.replace(" ", "").split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[2:]]
+
+def test_the_wide_run_compares_each_workload_with_the_fastest_other_engine(tiny, mrpc, capsys, monkeypatch):
+    options = "--case one-thread impossible --engine standalone tensorflow --precision fp32 int8 --repeats 1"
+    monkeypatch.setitem(wide.CASES, "impossible", "--threads 100000")
+    with pytest.raises(RefusalError):  # by when the first case is printed
+        wide.main(["--mrpc", str(mrpc), *options.split()])
+
+    lines = [line.replace(" ", "").split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[2:-1]]
     assert [(line[1], line[4], line[7]) for line in lines] == [
         ("mrpc-1xexact", "tensorflow", "none"),
         ("1x128", "tensorflow", "none"),

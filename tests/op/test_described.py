@@ -255,8 +255,8 @@ def test_the_op_the_bindings_and_the_compact_model_give_the_same_bits(precision)
     assert "strides" not in description and json.loads(description)["rows"] == model.description["rows"]
 
 
-def test_a_large_table_is_rounded_to_twelve_bits():
-    model = Described(words=4096, bfloat16=True)
+def test_a_large_table_is_rounded_to_twelve_bits_in_int8_alone():
+    model = Described(words=4096, quantization=True)
     layer = model.layer(norms=([], []))
     for dense in (layer["attention"]["output"], layer["feed_forward"]["down"]):
         for view in dense.values():
@@ -267,6 +267,8 @@ def test_a_large_table_is_rounded_to_twelve_bits():
     errors = np.abs(model(inputs)[0] - exact) / np.abs(exact).max(-1, keepdims=True) * 2047
     assert 0.45 < errors.max() < 0.501
     assert 4096 * (4 + 30) in [weight.size for weight in _native.compact(model.json(), model.weights)[1]]
+    model.description["settings"] = {"bfloat16": True}
+    assert_array_equal(model(inputs)[0], exact)
 
 
 def test_a_graph_knows_the_shapes_and_survives_saving(tmp_path):

@@ -132,6 +132,39 @@ def test_a_mix_trims_its_last_layer(seed):
     assert_matches(model, model.inputs([60, 9]))
 
 
+def first_row_alone(model):
+    """Its last layer then folds its keys and values into that query."""
+    for feature in ("key_norm", "rotary", "relative"):
+        model.description["layers"][-1]["attention"].pop(feature, None)
+    model.description |= {"head": [{"from": 0, "op": "pool", "kind": "first"}], "outputs": [1], "rows": {"first": True}}
+    return model
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_a_mix_read_at_its_first_row_matches_float64_and_has_the_same_bits_alone(seed):
+    model, lengths = first_row_alone(Mixed(seed, **PRECISIONS[seed % 3])), [70, 1, 23]
+    inputs = model.inputs(lengths, 80)
+    (got,), (expected,) = model(inputs), model.reference(inputs)
+    assert np.std(got - expected) < [1e-5, 0.02, 0.08][seed % 3] * np.std(expected)
+    alone = _native.Model(*_native.compact(model.json(), model.weights), 5)
+    for i, length in enumerate(lengths):
+        assert_array_equal(alone.run([array[i : i + 1, :length] for array in inputs])[0][0], got[i])
+
+
+@pytest.mark.parametrize("mask", [{"kind": "multiply", "value": 0.5}, {"kind": "select", "value": 1}])
+def test_the_key_bias_counts_in_a_folded_layer_where_the_softmax_does_not_cancel_it(mask):
+    model = first_row_alone(with_window(mask | {"formula": KEEP}))
+    assert_matches(model, model.inputs([9, 4, 0]))
+
+
+def test_a_key_whose_score_beats_its_mask_still_counts_in_a_folded_layer():
+    model = first_row_alone(Described())
+    model.description["layers"][-1]["attention"]["scale"] = 1e5
+    inputs = model.inputs([2, 1, 3], 40)
+    assert_matches(model, inputs)
+    assert rows_computed(model, inputs) > inputs[1].size
+
+
 def with_window(mask):
     model = Described()
     model.description["embeddings"]["lookups"].pop()
