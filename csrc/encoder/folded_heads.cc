@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "encoder/stored_layer.h"
 #include "encoder/workspace.h"
 
 namespace model_modifier {
@@ -26,7 +27,10 @@ void FoldedHeads::Projection::Apply(Rows in, size_t rows, Rows out) const {
   dense->Multiply(operand, 0, rows, 0, dense->columns(), out, /*accumulate=*/false);
 }
 
-FoldedHeads::FoldedHeads(const Kernels& kernels, const LayerSizes& sizes, const StoredDense& stored) : sizes_(sizes) {
+FoldedHeads::FoldedHeads(const Kernels& kernels, const LayerDescription& layer, std::span<const std::byte> bytes)
+    : sizes_(layer.sizes) {
+  const LayerSizes& sizes = layer.sizes;
+  const StoredDense stored = StoredLayer::Read(layer, bytes).dense(kQkv);
   // Weights that have been int8 are not rounded so coarsely again.
   const Precision precision = stored.precision == Precision::kInt8 ? Precision::kBfloat16 : stored.precision;
   const size_t width = Width(sizes), size = sizes.head_size, first = sizes.first_key_column();

@@ -15,8 +15,8 @@ class FoldedHeads {
  public:
   static size_t Width(const LayerSizes& sizes) { return sizes.hidden + 1; }
 
-  // `stored` is the layer's kQkv.
-  FoldedHeads(const Kernels& kernels, const LayerSizes& sizes, const StoredDense& stored);
+  // `bytes` are a StoredLayer.
+  FoldedHeads(const Kernels& kernels, const LayerDescription& layer, std::span<const std::byte> bytes);
 
   // In both, `wide` has a row for each head of each sequence, and the other matrix a row for each sequence.
   void ApplyKeys(Rows queries, size_t sequences, Rows wide, Team& team) const;

@@ -15,7 +15,6 @@ Layer::Layer(const Kernels& kernels, const LayerDescription& layer, std::span<co
   for (int part = 0; part < kPartCount; ++part) {
     dense_.emplace_back(kernels, stored.dense(Part(part)), memory_->data() + offsets[part]);
   }
-  if (layer.folds_heads) folded_heads_.emplace(kernels, layer.sizes, stored.dense(kQkv));
   for (size_t i = 0; i < layer.norms.size(); ++i) norms_.emplace_back(layer.norms[i], stored.norm(i));
   for (const RelativeTable table : {kRelativeKeys, kRelativeQueries}) {
     const std::span<const float> values = stored.relative(table);

@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "encoder/folded_heads.h"
 #include "encoder/parameters.h"
 #include "kernels/dense.h"
 #include "kernels/memory.h"
@@ -16,7 +15,6 @@ class Layer {
   Layer(const Kernels& kernels, const LayerDescription& layer, std::span<const std::byte> stored);
 
   const Dense& dense(Part part) const { return dense_[part]; }
-  const FoldedHeads& folded_heads() const { return *folded_heads_; }
   const NormWeights& norm(size_t index) const { return norms_[index]; }
   // Upper bound on the L2 norm of a key head's key, given that of the row that it is projected from.
   float KeyBound(size_t head, float input_bound) const {
@@ -38,7 +36,6 @@ class Layer {
 
   std::optional<Memory> memory_;
   std::vector<Dense> dense_;
-  std::optional<FoldedHeads> folded_heads_;
   std::vector<NormWeights> norms_;
   std::vector<float> key_kernel_norms_, key_bias_norms_;
   Relative relative_[kRelativeTableCount];

@@ -123,7 +123,7 @@ class Sharing {
   void Request(const Part& part, std::shared_ptr<const Packed>& packed) {
     Piece piece = pieces_.Of(part);
     piece.key.push_back(reinterpret_cast<uintptr_t>(&kernels_));
-    if constexpr (std::is_same_v<Packed, Layer>) piece.key.push_back(part.folds_heads);
+    piece.key.push_back(std::is_same_v<Packed, FoldedHeads>);
     const auto [entry, is_new] = wanted_.try_emplace(piece.key, Live()[piece.key].lock());
     std::shared_ptr<const void>& shared = entry->second;
     deliveries_.push_back([&] { packed = std::static_pointer_cast<const Packed>(shared); });
@@ -191,6 +191,7 @@ PackedWeights::PackedWeights(const Kernels& kernels, const Description& descript
   const Pieces pieces(description, weights, hashes);
   Sharing sharing(kernels, pieces, weights);
   for (size_t i = 0; i < layers.size(); ++i) sharing.Request(description.layers[i], layers[i]);
+  if (description.layers.back().folds_heads) sharing.Request(description.layers.back(), folded_heads);
   for (const auto& [steps, packed] :
        {std::tie(description.embedding_steps, embedding_steps), std::tie(description.head, head)}) {
     for (size_t i = 0; i < steps.size(); ++i) {

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "encoder/folded_heads.h"
 #include "encoder/layer.h"
 #include "encoder/step.h"
 
@@ -21,6 +22,7 @@ struct PackedWeights {
                 Team& team);
 
   std::vector<std::shared_ptr<const Layer>> layers;
+  std::shared_ptr<const FoldedHeads> folded_heads;                        // of the last layer, if it folds them
   std::vector<std::shared_ptr<const StepWeights>> embedding_steps, head;  // null where a step has no parameters
 };
 

@@ -239,6 +239,7 @@ bool Pass::FoldsHeads() const {
 
 bool Pass::AttendFolded(const MaskedKeyProof& proof, BoundNorm norm) {
   const size_t heads = layer().sizes.heads, size = layer().sizes.head_size, sequences = plans_.size();
+  const FoldedHeads& folded = *call_.model.packed().folded_heads;
   const size_t width = FoldedHeads::Width(layer().sizes), stride = Stride(width);
   const Workspace workspace(sizeof(float) * stride * (key_rows_ + 2 * sequences * heads));
   const Rows inputs{reinterpret_cast<float*>(workspace.data()), stride};
@@ -251,7 +252,7 @@ bool Pass::AttendFolded(const MaskedKeyProof& proof, BoundNorm norm) {
   KeepReadRows(norm);
   Project(kQkv, rows(), 0, layer().sizes.first_key_column(), qkv_, /*accumulate=*/false);
   NormalizeAndTurnHeads();
-  weights().folded_heads().ApplyKeys(qkv_, sequences, queries, team_);
+  folded.ApplyKeys(qkv_, sequences, queries, team_);
 
   const std::vector<int32_t> first_positions(heads);
   std::atomic<bool> exact = true;
@@ -272,7 +273,7 @@ bool Pass::AttendFolded(const MaskedKeyProof& proof, BoundNorm norm) {
       if (!proof.Holds(index_, dropped, narrow)) exact = false;
     }
   });
-  weights().folded_heads().ApplyValues(mixed, sequences, context_, team_);
+  folded.ApplyValues(mixed, sequences, context_, team_);
   return exact;
 }
 

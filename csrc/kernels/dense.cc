@@ -18,8 +18,8 @@ uint16_t ToBfloat16(float value) {
 }
 
 const ProductKernels& KernelsFor(const Kernels& kernels, const StoredDense& stored) {
-  return stored.precision == Precision::kInt8 && stored.version == 1 ? kernels.int8_of_version_1
-                                                                     : kernels[stored.precision];
+  const bool is_short = stored.precision == Precision::kInt8 && stored.span() == kShortSpan;
+  return is_short ? kernels.int8_in_short_spans : kernels[stored.precision];
 }
 
 }  // namespace

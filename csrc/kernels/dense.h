@@ -33,6 +33,9 @@ struct StoredDense {
             .data = data};
   }
 
+  // Weights of version 1 keep to kPairLimit but not to kWeightNormLimit, which short spans nearly always meet. A narrow
+  // layer is too cheap to be worth the error of long ones.
+  size_t span() const { return version == 1 || depth < kBlock ? kShortSpan : kLongSpan; }
   size_t Int8Only(size_t count) const { return precision == Precision::kInt8 ? count : 0; }
   size_t ScaleCount() const { return Int8Only(DivideUp(depth, kBlock) * columns); }
   size_t FloatCount() const { return columns + Int8Only(2 * depth) + ScaleCount(); }

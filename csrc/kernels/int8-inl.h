@@ -55,11 +55,11 @@ struct Int8Groups : Format<uint8_t, int8_t, Ints, kTileRows, kTileVectors> {
 #if MM_INT8_DOT || !HWY_ARCH_X86
 // One instruction adds four products to each lane. Plain NEON has none, and takes four.
 struct Int8 : Int8Groups<kPanelRows, kPanelVectors, 4, HWY_ARCH_X86 ? 128 : 0> {
-  static constexpr size_t kStep = 4;
+  static constexpr size_t kStep = 8;
 
   template <size_t R>
   static HWY_INLINE void Step(TileRows<uint8_t> rows, const int8_t* weights, Ints (&sums)[R][kVectors]) {
-    GroupProduct(sums, rows, weights, [](Ints x, Ints w, Ints sum) {
+    const auto dot = [](Ints x, Ints w, Ints sum) {
 #if HWY_ARCH_X86 && HWY_MAX_BYTES >= 64
       return Ints{_mm512_dpbusd_epi32(sum.raw, x.raw, w.raw)};
 #elif HWY_ARCH_X86
@@ -70,7 +70,10 @@ struct Int8 : Int8Groups<kPanelRows, kPanelVectors, 4, HWY_ARCH_X86 ? 128 : 0> {
       const int8x16_t a = vreinterpretq_s8_s32(vdupq_laneq_s32(x.raw, 0)), b = vreinterpretq_s8_s32(w.raw);
       return Ints(vpadalq_s16(sum.raw, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))));
 #endif
-    });
+    };
+    UNROLL
+    for (size_t k = 0; k < kStep; k += 4)
+      GroupProduct(sums, TileRows<uint8_t>{rows.first + k}, weights + k * kColumns, dot);
   }
 };
 #endif

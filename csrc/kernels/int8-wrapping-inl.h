@@ -76,7 +76,7 @@ struct Int8Wrapping : Format<uint8_t, int8_t, Ints, 2, 4> {
   static void PackBlock(const Matrix& matrix, size_t channel, size_t depth, size_t column, Block& block) {
     Interleave<4, kColumns>(matrix, channel, depth, column, block.values);
     __builtin_memcpy(block.scales, matrix.scales + channel / kBlock * matrix.columns + column, sizeof block.scales);
-    if constexpr (kSpan != kRun) LimitNorms(block, depth);
+    if constexpr (kSpan == kShortSpan) LimitNorms(block, depth);
     const auto zeros = hn::Set(du8, kActivationLimit);
     for (size_t span = 0; span < depth / kSpan; ++span) {
       for (size_t v = 0; v < kVectors; ++v) {

@@ -21,11 +21,12 @@ constexpr size_t BlockSize(size_t depth, size_t begin) { return depth - begin < 
 
 // int8 rotates each block by Hadamard matrices of this order: the largest power of two that divides its size.
 constexpr size_t RotationSize(size_t block_size) { return block_size & (~block_size + 1); }
-// x86 without dot products adds int8 products in 16 bits. Each run of 64 channels is two such sums, or strands:
-// channels 0, 1, 4, 5, 8, 9 and so on, and the rest. A sum may wrap on the way if its last value fits, which by
-// Cauchy-Schwarz it does if the L2 norms of the two strands multiply to at most 32767. kWeightNormLimit shares that out
-// so that the weights' rounding error is like the rows'.
-inline constexpr size_t kRun = 64, kStrand = kRun / 2;
+// x86 without dot products adds int8 products in 16 bits. Each span of channels is two such sums, or strands: channels
+// 0, 1, 4, 5, 8, 9 and so on, and the rest. A sum may wrap on the way if its last value fits, which by Cauchy-Schwarz
+// it does if the L2 norms of the two strands multiply to at most 32767. kWeightNormLimit shares that out so that the
+// weights' rounding error is like the rows'. A short span has three quarters of the error, and takes a twentieth
+// longer.
+inline constexpr size_t kLongSpan = 64, kShortSpan = 32;
 inline constexpr float kWeightNormLimit = 195.2f;
 inline constexpr float kRoundingNorm = 2.84f;  // the most that rounding adds to a strand's norm: √32 / 2
 // Two products are added with saturation first. So rows there lie within ±kActivationLimit, which is also their zero
@@ -176,8 +177,7 @@ struct Activation {
 
 struct Kernels {
   ProductKernels products[kPrecisionCount];
-  // For stored weights of version 1, which keep to kPairLimit but not to kWeightNormLimit.
-  ProductKernels int8_of_version_1;
+  ProductKernels int8_in_short_spans;
   void (*attend[kPrecisionCount])(const Attention& attention);
   void (*turn)(const Rotary& rotary, size_t heads, size_t head_size, float* row);
   // Both take padded rows, and may work in place. The softmax leaves anything in the padding.

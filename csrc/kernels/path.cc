@@ -45,23 +45,21 @@ constexpr ProductKernels kBfloat16 = ProductsOf<Widened<Fp32>, Float32>("widened
 #endif
 
 #if MM_AMX
-constexpr ProductKernels kInt8 = AmxProductsOf<AmxInt8>("tiles"), kInt8OfVersion1 = kInt8;
+constexpr ProductKernels kInt8 = AmxProductsOf<AmxInt8>("tiles"), kShortInt8 = kInt8;
 #elif MM_ARM_MATRIX
-constexpr ProductKernels kInt8 = ProductsOf<Int8Matrix>("matrix products"), kInt8OfVersion1 = kInt8;
+constexpr ProductKernels kInt8 = ProductsOf<Int8Matrix>("matrix products"), kShortInt8 = kInt8;
 #elif MM_INT8_DOT || !HWY_ARCH_X86
-constexpr ProductKernels kInt8 = ProductsOf<Int8>(MM_INT8_DOT ? "dot products" : "16-bit sums"),
-                         kInt8OfVersion1 = kInt8;
+constexpr ProductKernels kInt8 = ProductsOf<Int8>(MM_INT8_DOT ? "dot products" : "16-bit sums"), kShortInt8 = kInt8;
 #else
-// Half as long a strand leaves room for weights of version 1, and costs a twentieth of the speed.
-constexpr ProductKernels kInt8 = ProductsOf<Int8Wrapping<kRun> >("16-bit sums");
-constexpr ProductKernels kInt8OfVersion1 = ProductsOf<Int8Wrapping<kRun / 2> >("16-bit sums");
+constexpr ProductKernels kInt8 = ProductsOf<Int8Wrapping<kLongSpan> >("16-bit sums");
+constexpr ProductKernels kShortInt8 = ProductsOf<Int8Wrapping<kShortSpan> >("16-bit sums");
 #endif
 
 }  // namespace
 
 extern const Kernels MM_PATH;
 const Kernels MM_PATH = {.products = {kFloat32, kBfloat16, kInt8},
-                         .int8_of_version_1 = kInt8OfVersion1,
+                         .int8_in_short_spans = kShortInt8,
                          .attend = {Attend<Float32Head>, Attend<ReducedHead>, Attend<ReducedHead>},
                          .turn = Turn,
                          .normalize = Normalize,

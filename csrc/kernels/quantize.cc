@@ -71,15 +71,15 @@ void Rotate(Strip& strip, size_t depth) {
 }
 
 // The smallest scale for each column that keeps weights within ±127, and pairs and strands within their limits.
-void FindScales(const Strip& strip, size_t depth, float* scales) {
+void FindScales(const Strip& strip, size_t depth, size_t span, float* scales) {
   float largest[kPadding] = {}, inverses[kPadding], pairs[kPadding] = {}, most_squares[kPadding] = {};
   for (size_t k = 0; k < depth; ++k) {
     for (size_t c = 0; c < kPadding; ++c) largest[c] = std::max(largest[c], std::abs(strip[k][c]));
   }
   for (size_t c = 0; c < kPadding; ++c) inverses[c] = largest[c] > 1e-30f ? 1 / largest[c] : 0;
-  for (size_t strand = 0; strand < depth / kStrand; ++strand) {
+  for (size_t strand = 0; strand < 2 * depth / span; ++strand) {
     float squares[kPadding] = {};
-    for (size_t first = strand / 2 * kRun + strand % 2 * 2, k = first; k < first + kRun; k += 4) {
+    for (size_t first = strand / 2 * span + strand % 2 * 2, k = first; k < first + span; k += 4) {
       for (size_t c = 0; c < kPadding; ++c) {
         const float left = strip[k][c] * inverses[c], right = strip[k + 1][c] * inverses[c];
         squares[c] += left * left + right * right;
@@ -120,7 +120,7 @@ void Quantize(float* values, ChannelHints hints, const StoredDense& stored) {
       for (size_t k = 0; k < depth; ++k) std::copy_n(weights[channel + k] + column, kPadding, strip[k]);
       float* scales = stored.scales() + channel / kBlock * stored.columns + column;
       Rotate(strip, depth);
-      FindScales(strip, depth, scales);
+      FindScales(strip, depth, stored.span(), scales);
       Round(strip, depth, scales, static_cast<int8_t*>(stored.values()) + channel * stored.columns + column,
             stored.columns);
     }

@@ -9,7 +9,7 @@
 namespace model_modifier {
 namespace {
 
-constexpr size_t kRunVectors = kRun / kLanes, kQuarters = kLanes / 4;
+constexpr size_t kRun = kPadding, kRunVectors = kRun / kLanes, kQuarters = kLanes / 4;
 using RunVectors = Floats[kRunVectors];
 
 // The Hadamard transform across N vectors.

@@ -72,33 +72,34 @@ TEST(Int8DoesNotSaturateWhenEveryProductIsAtItsLimit) {
 // A row that is a multiple of a column meets the bound of Cauchy and Schwarz in every strand at once. One sum
 // that overflowed would be off by a quarter of the result.
 TEST(Int8DoesNotOverflowWhenRowsLieAlongTheWeights) {
-  constexpr size_t kSize = 256;
-  for (unsigned seed = 0; seed < 4; ++seed) {
+  for (unsigned seed = 0; seed < 6; ++seed) {
+    const size_t size = seed < 4 ? 256 : 128;  // in long spans and in short ones
     // Every channel has the same norm, so balancing turns nothing away.
-    Array w = RandomArray(kSize * kSize, seed), x(w.size());
+    Array w = RandomArray(size * size, seed), x(w.size());
     for (size_t i = 0; i < w.size(); ++i)
-      w[i] = w[i] < 0 ? -1 : 1, x[i % kSize * kSize + i / kSize] = seed % 2 ? w[i] : -w[i];
-    ExpectNear(RunDense(path.kernels, Precision::kInt8, x, w, Array(kSize)),
-               reference::Dense(Widen(x), w, Array(kSize)), 0.03 * kSize, std::to_string(seed));
+      w[i] = w[i] < 0 ? -1 : 1, x[i % size * size + i / size] = seed % 2 ? w[i] : -w[i];
+    ExpectNear(RunDense(path.kernels, Precision::kInt8, x, w, Array(size)), reference::Dense(Widen(x), w, Array(size)),
+               0.03 * size, std::to_string(seed));
   }
 }
 
 // Version 1 let a strand's norm pass the limit, as it does here in every column.
 TEST(Int8WeightsOfVersion1AreMultipliedAtTheirOwnLimits) {
-  StoredDense stored = StoredDense::Of(Precision::kInt8, kRun, kPadding);
+  constexpr size_t kDepth = kBlock;
+  StoredDense stored = StoredDense::Of(Precision::kInt8, kDepth, kPadding);
   const Memory bytes(stored.Bytes());
   stored.data = bytes.data(), stored.version = 1;
   std::fill(stored.factors(), static_cast<float*>(stored.values()), 1.0f);
-  const Array signs = RandomArray(kRun / 4 * kPadding, 1);
-  for (size_t i = 0; i < kRun * kPadding; ++i) {
+  const Array signs = RandomArray(kDepth / 4 * kPadding, 1);
+  for (size_t i = 0; i < kDepth * kPadding; ++i) {
     const size_t k = i / kPadding, column = i % kPadding;
     const int size = column % 2 ? 48 : k % 2 ? 0 : k % 8 < 4 ? 127 : 68;
     static_cast<int8_t*>(stored.values())[i] = (signs[k / 16 * kPadding + column] < 0) == (k % 16 < 8) ? size : -size;
   }
-  Array w((kRun + 1) * kPadding), x(kRun * kPadding);
+  Array w((kDepth + 1) * kPadding), x(kDepth * kPadding);
   LoadDense(stored, 0, {w.data(), kPadding});
-  w.resize(kRun * kPadding);
-  for (size_t i = 0; i < w.size(); ++i) x[i % kPadding * kRun + i / kPadding] = w[i];
+  w.resize(kDepth * kPadding);
+  for (size_t i = 0; i < w.size(); ++i) x[i % kPadding * kDepth + i / kPadding] = w[i];
   const reference::Doubles expected = reference::Dense(Widen(x), w, Array(kPadding));
   ExpectNear(RunDense(path.kernels, stored, x), expected, 0.015 * std::ranges::max(expected), "aligned rows");
 }

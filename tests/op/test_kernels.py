@@ -18,7 +18,7 @@ def normal(*shapes):
     return [random.standard_normal(shape, np.float32).astype(np.float64) for shape in shapes]
 
 
-@pytest.mark.parametrize(("precision", "deviation"), [("fp32", 5e-7), ("bfloat16", 0.0025), ("int8", 0.016)])
+@pytest.mark.parametrize(("precision", "deviation"), [("fp32", 5e-7), ("bfloat16", 0.0025), ("int8", 0.0145)])
 @drawn
 @given(rows=st.integers(0, 40), depth=st.integers(16, 700), columns=st.integers(1, 140))
 def test_dense_matches_float64(path, precision, deviation, rows, depth, columns):
@@ -105,9 +105,13 @@ def test_each_column_rounds_like_a_plain_product_whatever_the_scales(path, preci
 
 def test_int8_is_not_hurt_by_outlying_channels(path):
     x, weights = normal((64, 768), (768, 256))
-    x[:, [77, 308]] *= 100
-    exact = x @ weights
-    assert np.std(_native.dense(path, "int8", x, weights, np.zeros(256)) - exact) < 0.013 * np.std(exact)
+    outlying = x.copy()
+    outlying[:, [77, 308]] *= 100
+    plain_error, error = (
+        np.std(_native.dense(path, "int8", rows, weights, np.zeros(256)) - rows @ weights) / np.std(rows @ weights)
+        for rows in (x, outlying)
+    )
+    assert error < min(1.05 * plain_error, 0.0145)
 
 
 def test_arrays_that_do_not_fit_are_refused(path):
