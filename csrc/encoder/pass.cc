@@ -256,20 +256,21 @@ bool Pass::AttendFolded(const MaskedKeyProof& proof, BoundNorm norm) {
 
   const std::vector<int32_t> first_positions(heads);
   std::atomic<bool> exact = true;
-  team_.ForEach(sequences, [&](size_t sequence, size_t worker) {
-    float *best_scores = scratch_[worker], *query_norms = best_scores + Padded(heads);
-    Attention wide = AttentionOf(read_.segments[sequence], 0, query_norms + Padded(heads));
+  team_.ForEach(sequences, [&](size_t sequence, size_t) {
+    std::vector<float> best_scores(heads), query_norms(heads);
+    const Workspace scratch(sizeof(float) * AttentionScratch(all_.segments[sequence].count, width));
+    Attention wide = AttentionOf(read_.segments[sequence], 0, reinterpret_cast<float*>(scratch.data()));
     wide.queries = queries.From(sequence * heads, 0), wide.out = mixed.From(sequence * heads, 0);
     wide.keys = wide.values = inputs.From(all_.segments[sequence].first, 0);
     wide.query_count = heads, wide.head_size = width, wide.query_positions = first_positions.data();
-    wide.best_scores = best_scores, wide.query_norms = query_norms;
+    wide.best_scores = best_scores.data(), wide.query_norms = query_norms.data();
     kernels_.attend[static_cast<size_t>(Precision::kFloat32)](wide);
 
     const DroppedKeys& dropped = plans_[sequence].dropped;
     for (size_t head = 0; !dropped.positions.empty() && head < heads; ++head) {
       Attention narrow = AttentionOf(read_.segments[sequence], head, nullptr);
       query_norms[head] = std::abs(narrow.scale) * L2Norm(narrow.queries.data, size);
-      narrow.best_scores = best_scores + head, narrow.query_norms = query_norms + head;
+      narrow.best_scores = &best_scores[head], narrow.query_norms = &query_norms[head];
       if (!proof.Holds(index_, dropped, narrow)) exact = false;
     }
   });
@@ -368,10 +369,6 @@ void Pass::Allocate() {
     qkv = std::max(qkv, layer.sizes.PaddedColumns(kQkv));
     attention_scratch = std::max(
         attention_scratch, 2 * Padded(queries) + AttentionScratch(keys, layer.sizes.head_size, layer.relative_rows));
-    if (layer.folds_heads) {
-      attention_scratch = std::max(
-          attention_scratch, 2 * Padded(layer.sizes.heads) + AttentionScratch(keys, FoldedHeads::Width(layer.sizes)));
-    }
     const size_t task_rows = std::min(rows, Tiling::MostRows(kernels_[layer.precision]) + kOperandSlack);
     sums = std::max(sums, (1 + layer.sizes.gated) * task_rows * Stride(kBlock));
   }

@@ -6,6 +6,7 @@
 //   kStep             how many channels one Step takes
 //   kScaled           whether blocks carry a scale and an offset
 //   PackBlock, Encode write a WeightBlock and a RowBlock
+//   kEncodedRows      optional: Encode takes up to so many rows at once
 //   Step              sums += rows · weights
 //   Tile              if kOwnTile: takes the place of RegisterTile and Step
 //   Fallback          optional: the format that multiplies where NeedsFallback holds of either block
@@ -95,7 +96,6 @@ void Pack(const Matrix& matrix, std::byte* packed) {
   }
 }
 
-// A format may take several rows at once.
 template <class F>
 void Encode(Rows values, size_t rows, size_t count, const Encoding& encoding, std::byte* out) {
   auto* blocks = As<typename F::Row>(out);
