@@ -124,6 +124,9 @@ com1: enabled=1, mode=file, dev=console.log
 com2: enabled=1, mode=file, dev=tests.log
 speaker: enabled=0
 panic: action=fatal
+# Bochs can deadlock if its timer signal arrives while it logs.
+info: action=ignore
+error: action=ignore
 END
 
 touch console.log tests.log
