@@ -18,8 +18,8 @@ PIP_INSTALL := MODEL_MODIFIER_BUILD_DIR=build/op CMAKE_ARGS=-DMM_WERROR=$(WERROR
 native = PATH="$(BIN):$$PATH" cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DTF_ROOT="$(TF_ROOT)" -DMM_OP=OFF \
 	-DMM_TESTS=ON -DMM_WERROR=ON $(2) && $(BIN)/cmake --build build/$(1) --target native_tests
 
-.PHONY: build wheels demo bench bench-wide report test test-slow test-native test-arm test-avx512 test-no-avx \
-	test-sanitizers lint format
+.PHONY: build wheels demo bench bench-wide report test test-slow native-tests test-native test-arm test-avx512 \
+	test-no-avx test-sanitizers lint format
 
 build: $(VENV)/built
 
@@ -59,7 +59,7 @@ bench-wide: $(VENV)/bench
 	$(BIN)/python -m benchmarks.wide --mrpc $(MRPC) $(ARGS)
 
 # For a CPU that docs/precision.md does not list as timed: the kernel tests, then the benchmark on two cores and on all.
-report: $(VENV)/bench test-native
+report: $(VENV)/bench native-tests
 	build/op/native_tests 2>/dev/null | sed 's/^/    /' >build/report.md
 	for threads in $$(printf '%s\n' 2 $$(nproc) | sort -nu); do \
 		echo && $(BIN)/python -m benchmarks.run --threads $$threads --workload 1x16 1x128 8x128 1x384 \
@@ -86,9 +86,11 @@ test-slow: $(VENV)/dev
 	$(BIN)/pytest -m slow $(ARGS)
 
 # In the op's own build folder, so that the kernels are compiled once.
-test-native: build
+native-tests: build
 	$(BIN)/cmake -S . -B build/op --log-level=WARNING -DMM_TESTS=ON -DMM_WERROR=$(WERROR)
 	$(BIN)/cmake --build build/op --target native_tests
+
+test-native: native-tests
 	build/op/native_tests
 
 # These two need Debian's g++-aarch64-linux-gnu and qemu-user, or their like.

@@ -143,7 +143,13 @@ class ModelFiles:
             environment.run_step(title, command, pickle.dumps(conversion))
 
         converter = [Path(__file__).with_name("convert") / f"{module}.py" for module in (runtime, "source")]
-        return self.cached(f"{runtime}-{precision}", [*converter, peers.requirements], convert)
+        # Only OpenVINO's int8 is calibrated on the samples.
+        text = (
+            b"".join(batch["input_ids"].tobytes() for batch in samples)
+            if (runtime, precision) == ("ov", "int8")
+            else b""
+        )
+        return self.cached(f"{runtime}-{precision}", [*converter, peers.requirements], convert, text)
 
     def _head_weights(self) -> dict[str, np.ndarray]:
         return {
@@ -152,10 +158,10 @@ class ModelFiles:
             if "classifier/" in variable.name or "pooler/" in variable.name
         }
 
-    def cached(self, name: str, makers: list[Path], make: Callable[[Path], None]) -> Path:
-        """The folder that `make` fills. It is made again when the export or one of the files `makers` has changed."""
+    def cached(self, name: str, makers: list[Path], make: Callable[[Path], None], data: bytes = b"") -> Path:
+        """The folder that `make` fills. It is made again when the export, `data` or one of the `makers` has changed."""
         sources = [self.export / hub.RECORD, *sorted(makers)]
-        digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:12]
+        digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources) + data).hexdigest()[:12]
         folder = self.folder / f"{name}.{digest}"
         if not folder.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
