@@ -6,26 +6,21 @@
 #include "encoder/workspace.h"
 
 namespace model_modifier {
+namespace {
 
-// `weights` are [depth, columns], padded.
-FoldedHeads::Projection::Projection(const Kernels& kernels, StoredDense stored, float* weights)
-    : memory(Dense::PackedBytes(kernels, stored)), channels(stored.channels) {
-  const Memory bytes(stored.Bytes());
-  stored.data = bytes.data();
-  StoreDense(weights, std::vector<float>(stored.columns).data(), {}, stored);
-  dense.emplace(kernels, stored, memory.data());
-}
-
-void FoldedHeads::Projection::Apply(Rows in, size_t rows, Rows out) const {
-  const Workspace encoded(dense->OperandBytes(rows));
-  const Operand operand = dense->OperandIn(encoded.data(), rows);
-  std::vector<float> padded(dense->depth());
+// On one thread, and for rows that are not padded.
+void Project(const Dense& dense, Rows in, size_t rows, Rows out) {
+  const Workspace encoded(dense.OperandBytes(rows));
+  const Operand operand = dense.OperandIn(encoded.data(), rows);
+  std::vector<float> padded(dense.depth());
   for (size_t row = 0; row < rows; ++row) {
-    std::copy_n(in[row], channels, padded.data());
-    dense->Encode({padded.data(), 0}, row, 1, 0, padded.size(), operand);
+    std::copy_n(in[row], dense.channels(), padded.data());
+    dense.Encode({padded.data(), 0}, row, 1, 0, padded.size(), operand);
   }
-  dense->Multiply(operand, 0, rows, 0, dense->columns(), out, /*accumulate=*/false);
+  dense.Multiply(operand, 0, rows, 0, dense.columns(), out, /*accumulate=*/false);
 }
+
+}  // namespace
 
 FoldedHeads::FoldedHeads(const Kernels& kernels, const LayerDescription& layer, std::span<const std::byte> bytes)
     : sizes_(layer.sizes) {
@@ -38,22 +33,22 @@ FoldedHeads::FoldedHeads(const Kernels& kernels, const LayerDescription& layer, 
   const Rows both{memory.floats(), stored.columns - first};
   LoadDense(stored, first, both);
 
-  keys_.reserve(sizes.key_value_heads), values_.reserve(sizes.key_value_heads);
+  const std::vector<float> no_bias(Padded(std::max(width, size)));
   std::vector<float> key(Padded(size) * Padded(width)), value(key.size());
   for (size_t column = 0; column < sizes.key_value_heads * size; column += size) {
     for (size_t k = 0; k < width; ++k) {
       for (size_t c = 0; c < size; ++c) key[c * Padded(width) + k] = both[k][column + c];
       std::copy_n(both[k] + sizes.first_value_column() - first + column, size, &value[k * Padded(size)]);
     }
-    keys_.emplace_back(kernels, StoredDense::Of(precision, size, width), key.data());
-    values_.emplace_back(kernels, StoredDense::Of(precision, width, size), value.data());
+    keys_.push_back(Dense::Of(kernels, StoredDense::Of(precision, size, width), key.data(), no_bias.data()));
+    values_.push_back(Dense::Of(kernels, StoredDense::Of(precision, width, size), value.data(), no_bias.data()));
   }
 }
 
 void FoldedHeads::ApplyKeys(Rows queries, size_t sequences, Rows wide, Team& team) const {
   team.ForEach(sizes_.heads, [&](size_t head, size_t) {
-    keys_[sizes_.KeyValueHead(head)].Apply(queries.From(0, head * sizes_.head_size), sequences,
-                                           {wide[head], sizes_.heads * wide.stride});
+    Project(keys_[sizes_.KeyValueHead(head)], queries.From(0, head * sizes_.head_size), sequences,
+            {wide[head], sizes_.heads * wide.stride});
   });
 }
 
@@ -62,7 +57,7 @@ void FoldedHeads::ApplyValues(Rows wide, size_t sequences, Rows context, Team& t
     const size_t size = sizes_.head_size;
     std::vector<float> padded(sequences * Padded(size));
     const Rows out{padded.data(), Padded(size)};
-    values_[sizes_.KeyValueHead(head)].Apply({wide[head], sizes_.heads * wide.stride}, sequences, out);
+    Project(values_[sizes_.KeyValueHead(head)], {wide[head], sizes_.heads * wide.stride}, sequences, out);
     for (size_t row = 0; row < sequences; ++row) std::copy_n(out[row], size, context[row] + head * size);
   });
 }

@@ -7,7 +7,6 @@
 #include "description/description.h"
 #include "encoder/team.h"
 #include "kernels/dense.h"
-#include "kernels/memory.h"
 
 namespace model_modifier {
 
@@ -23,17 +22,8 @@ class FoldedHeads {
   void ApplyValues(Rows wide, size_t sequences, Rows context, Team& team) const;
 
  private:
-  struct Projection {
-    Projection(const Kernels& kernels, StoredDense stored, float* weights);
-    void Apply(Rows in, size_t rows, Rows out) const;
-
-    Memory memory;
-    std::optional<Dense> dense;
-    size_t channels;
-  };
-
   LayerSizes sizes_;
-  std::vector<Projection> keys_, values_;  // Kᵀ and V, by key and value head
+  std::vector<Dense> keys_, values_;  // Kᵀ and V, by key and value head
 };
 
 }  // namespace model_modifier

@@ -67,11 +67,9 @@ class Pieces {
     AppendSource(layer.source, hashes_, key);
     ChannelHints hints{};
     if (calibrated_ && layer.precision == Precision::kInt8) {
-      hints = {.means = &calibration_.means[layer.first_channel],
-               .deviations = &calibration_.deviations[layer.first_channel],
-               .count = layer.sizes.channels()};
-      for (const float* values : {hints.means, hints.deviations})
-        key.push_back(Hash(std::as_bytes(std::span(values, hints.count))));
+      hints =
+          ChannelHints{calibration_.means, calibration_.deviations}.Slice(layer.first_channel, layer.sizes.channels());
+      for (const auto values : {hints.means, hints.deviations}) key.push_back(Hash(std::as_bytes(values)));
     }
     return {&layer.source, key, StoredLayer::Bytes(layer),
             [&layer, hints, weights = weights_](std::byte* out) { StoredLayer::Write(layer, weights, hints, out); }};

@@ -54,10 +54,10 @@ bool Pass::Run() {
 
 bool Pass::SelfAttention(const MaskedKeyProof& proof) {
   const BoundNorm norm_before = NormOf(layer().attention.norm_before);
-  NormalizeAndEncode(kQkv, norm_before);
   if (FoldsHeads()) {
     if (!AttendFolded(proof, norm_before)) return false;
   } else {
+    NormalizeAndEncode(kQkv, norm_before);
     ProjectQueriesKeysAndValues(norm_before);
     NormalizeAndTurnHeads();
     if (!Attend(proof)) return false;
@@ -104,10 +104,15 @@ Operand Pass::InputOf(Part part) const {
 
 void Pass::Encode(Part part, Rows values, RowGroup group, size_t first_channel, size_t count, size_t worker) {
   weights().dense(part).Encode(values, group.first, group.count, first_channel, count, InputOf(part));
+  Record(part, values, group.count, first_channel, count, worker);
+}
+
+// While calibrating.
+void Pass::Record(Part part, Rows values, size_t rows, size_t first_channel, size_t count, size_t worker) {
   if (seen_.empty()) return;
   ChannelStatistics* channels = &seen_[worker][layer().first_channel + layer().sizes.FirstChannel(part)];
   for (size_t c = first_channel; c < std::min(first_channel + count, layer().sizes.Depth(part)); ++c) {
-    for (size_t i = 0; i < group.count; ++i) channels[c].Add(values[i][c - first_channel]);
+    for (size_t i = 0; i < rows; ++i) channels[c].Add(values[i][c - first_channel]);
   }
 }
 
@@ -241,12 +246,14 @@ bool Pass::AttendFolded(const MaskedKeyProof& proof, BoundNorm norm) {
   const size_t heads = layer().sizes.heads, size = layer().sizes.head_size, sequences = plans_.size();
   const FoldedHeads& folded = *call_.model.packed().folded_heads;
   const size_t width = FoldedHeads::Width(layer().sizes), stride = Stride(width);
-  const Workspace workspace(sizeof(float) * stride * (key_rows_ + 2 * sequences * heads));
+  const Workspace workspace(sizeof(float) * stride * (rows() + 2 * sequences * heads));
   const Rows inputs{reinterpret_cast<float*>(workspace.data()), stride};
-  const Rows queries = inputs.From(key_rows_, 0), mixed = queries.From(sequences * heads, 0);
-  ForEachRow(team_, key_rows_, [&](size_t row, size_t) {
+  const Rows queries = inputs.From(rows(), 0), mixed = queries.From(sequences * heads, 0);
+  ForEachRow(team_, rows(), [&](size_t row, size_t worker) {
+    ApplyPendingNorm(row);
     norm.weights ? norm.weights->Apply(kernels_, *norm.described, x_[row], inputs[row])
                  : void(std::copy_n(x_[row], padded_hidden_, inputs[row]));
+    Record(kQkv, inputs.From(row, 0), 1, 0, padded_hidden_, worker);
     inputs[row][width - 1] = 1;
   });
   KeepReadRows(norm);

@@ -32,6 +32,7 @@ class Pass {
   void NormalizeAndEncode(Part part, BoundNorm norm);
   void EncodeResidual(Part part, BoundNorm norm, RowGroup group, size_t worker);
   void Encode(Part part, Rows values, RowGroup group, size_t first_channel, size_t count, size_t worker);
+  void Record(Part part, Rows values, size_t rows, size_t first_channel, size_t count, size_t worker);
   void KeepReadRows(BoundNorm norm);
   void Project(Part part, size_t rows, size_t first_column, size_t columns, Rows out, bool accumulate);
   void ProjectQueriesKeysAndValues(BoundNorm norm);

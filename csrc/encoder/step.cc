@@ -54,8 +54,7 @@ StepWeights::StepWeights(const Kernels& kernels, const StepDescription& step, st
   if (step.kind == StepDescription::kNorm) {
     norm.emplace(step.norm, reinterpret_cast<const float*>(stored.data()));
   } else {
-    memory.emplace(Dense::PackedBytes(kernels, DenseOf(step, stored.data())));
-    dense.emplace(kernels, DenseOf(step, stored.data()), memory->data());
+    dense.emplace(kernels, DenseOf(step, stored.data()));
   }
 }
 

@@ -17,7 +17,6 @@ struct StepWeights {
   StepWeights(const Kernels& kernels, const StepDescription& step, std::span<const std::byte> stored);
 
   std::optional<NormWeights> norm;
-  std::optional<Memory> memory;
   std::optional<Dense> dense;
 };
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "encoder/channel_gains.h"
 #include "kernels/memory.h"
 
 namespace model_modifier {
@@ -80,10 +81,13 @@ void StoredLayer::Write(const LayerDescription& layer, Tensors weights, ChannelH
     if (const auto& term = layer.relative[table])
       CopyView(term->table, weights, stored.relative(table).data(), {size, layer.relative_rows * size, 1});
   }
-  for (const Part part : {kQkv, kAttentionOut, kUp, kDown}) stored.WriteDense(part, weights, calibration);
+  const bool guesses = layer.precision == Precision::kInt8 && calibration.deviations.empty();
+  const std::vector<float> gains = guesses ? ChannelGains(layer, weights) : std::vector<float>();
+  const ChannelHints hints = guesses ? ChannelHints{.gains = gains} : calibration;
+  for (const Part part : {kQkv, kAttentionOut, kUp, kDown}) stored.WriteDense(part, weights, hints);
 }
 
-void StoredLayer::WriteDense(Part part, Tensors weights, ChannelHints calibration) const {
+void StoredLayer::WriteDense(Part part, Tensors weights, ChannelHints hints) const {
   const LayerSizes& sizes = layer_.sizes;
   const StoredDense stored = dense(part);
   const Memory memory(sizeof(float) * (stored.depth + 1) * stored.columns);
@@ -113,7 +117,7 @@ void StoredLayer::WriteDense(Part part, Tensors weights, ChannelHints calibratio
   } else {
     copy(layer_.up, 0, {kernel.stride, 1}, {1});
   }
-  StoreDense(kernel.data, bias, calibration.Slice(sizes.FirstChannel(part), sizes.Depth(part)), stored);
+  StoreDense(kernel.data, bias, hints.Slice(sizes.FirstChannel(part), sizes.Depth(part)), stored);
 }
 
 // `product` is the kernel, with the bias as its last row.

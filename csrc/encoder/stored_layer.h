@@ -33,7 +33,7 @@ class StoredLayer {
  private:
   StoredLayer(const LayerDescription& layer, std::byte* data) : layer_(layer), data_(data) {}
 
-  void WriteDense(Part part, Tensors weights, ChannelHints calibration) const;
+  void WriteDense(Part part, Tensors weights, ChannelHints hints) const;
   void ApplyLayerScale(const Residual& residual, Tensors weights, Rows product, size_t rows) const;
   void WriteKeyNorms(Rows kernel, const float* bias) const;
 

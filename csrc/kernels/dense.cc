@@ -60,12 +60,13 @@ size_t Dense::PackedBytes(const Kernels& kernels, const StoredDense& stored) {
 
 Dense::Dense(const Kernels& kernels, const StoredDense& stored, std::byte* memory)
     : kernels_(&KernelsFor(kernels, stored)),
+      channels_(stored.channels),
       depth_(stored.depth),
       columns_(stored.columns),
       bias_(stored.bias(), stored.centres()),
       factors_(stored.factors(), stored.scales()),
       terms_(depth_),
-      packed_(memory) {
+      packed_(memory ? memory : own_memory_.emplace(PackedBytes(kernels, stored)).data()) {
   for (size_t k = 0; k < factors_.size(); ++k) terms_[k] = -stored.centres()[k] * factors_[k];
   factors_.resize(depth_);
   kernels_->pack({.depth = depth_,
@@ -73,7 +74,14 @@ Dense::Dense(const Kernels& kernels, const StoredDense& stored, std::byte* memor
                   .channels = stored.channels,
                   .values = stored.values(),
                   .scales = stored.scales()},
-                 memory);
+                 packed_);
+}
+
+Dense Dense::Of(const Kernels& kernels, StoredDense stored, float* weights, const float* bias) {
+  const Memory bytes(stored.Bytes());
+  stored.data = bytes.data();
+  StoreDense(weights, bias, {}, stored);
+  return Dense(kernels, stored);
 }
 
 size_t Dense::OperandBytes(size_t rows) const {

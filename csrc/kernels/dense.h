@@ -1,9 +1,12 @@
 // A dense layer's weights, as every CPU stores them and as one path multiplies them.
 #pragma once
 
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "kernels/memory.h"
 
 namespace model_modifier {
 
@@ -48,13 +51,14 @@ struct StoredDense {
   void* values() const { return bias() + FloatCount(); }
 };
 
-// What calibration found for each of `count` input channels, which is 0 without it. int8 uses it to lower its error.
+// What is known of the input channels. int8 uses it to lower its error. Each span is empty, or has every channel.
 struct ChannelHints {
-  const float *means, *deviations;
-  size_t count;
+  std::span<const float> means = {}, deviations = {};  // from calibration
+  std::span<const float> gains = {};                   // without it: 1 for a usual channel, more for a likely outlier
 
-  ChannelHints Slice(size_t first, size_t size) const {
-    return count ? ChannelHints{means + first, deviations + first, size} : *this;
+  ChannelHints Slice(size_t first, size_t count) const {
+    const auto slice = [&](std::span<const float> all) { return all.empty() ? all : all.subspan(first, count); };
+    return {slice(means), slice(deviations), slice(gains)};
   }
 };
 
@@ -68,9 +72,12 @@ class Dense {
  public:
   static size_t PackedBytes(const Kernels& kernels, const StoredDense& stored);
 
-  // Packs into `memory`: PackedBytes() bytes, aligned to 64, that outlive this object.
-  Dense(const Kernels& kernels, const StoredDense& stored, std::byte* memory);
+  // Packs into memory of its own, or into `memory`: PackedBytes() bytes, aligned to 64, that outlive this object.
+  Dense(const Kernels& kernels, const StoredDense& stored, std::byte* memory = nullptr);
+  // Stores and packs. `stored` needs no data; the other arguments are those of StoreDense.
+  static Dense Of(const Kernels& kernels, StoredDense stored, float* weights, const float* bias);
 
+  size_t channels() const { return channels_; }
   size_t depth() const { return depth_; }
   size_t columns() const { return columns_; }
   const ProductKernels& kernels() const { return *kernels_; }
@@ -88,9 +95,10 @@ class Dense {
 
  private:
   const ProductKernels* kernels_;
-  size_t depth_, columns_;
+  size_t channels_, depth_, columns_;
   std::vector<float> bias_, factors_, terms_;
-  const std::byte* packed_;
+  std::optional<Memory> own_memory_;
+  std::byte* packed_;
 };
 
 }  // namespace model_modifier

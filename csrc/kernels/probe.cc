@@ -31,24 +31,20 @@ Array RandomArray(size_t size, unsigned seed) {
 
 Array RunDense(const Kernels& kernels, Precision precision, const Array& x, const Array& weights, const Array& bias) {
   const size_t columns = bias.size(), depth = weights.size() / columns;
-  StoredDense stored = StoredDense::Of(precision, depth, columns);
-  const Memory bytes(stored.Bytes());
-  stored.data = bytes.data();
-  StoreDense(Reshaped(weights, columns, stored.depth, stored.columns).data(),
-             Reshaped(bias, columns, 1, stored.columns).data(), {}, stored);
-  return Reshaped(RunDense(kernels, stored, x), stored.columns, x.size() / depth, columns);
+  const StoredDense sizes = StoredDense::Of(precision, depth, columns);
+  const Dense dense = Dense::Of(kernels, sizes, Reshaped(weights, columns, sizes.depth, sizes.columns).data(),
+                                Reshaped(bias, columns, 1, sizes.columns).data());
+  return Reshaped(RunDense(dense, x), dense.columns(), x.size() / depth, columns);
 }
 
-Array RunDense(const Kernels& kernels, const StoredDense& stored, const Array& x) {
-  const size_t depth = stored.channels, rows = x.size() / depth;
-  const Memory packed(Dense::PackedBytes(kernels, stored));
-  const Dense dense(kernels, stored, packed.data());
+Array RunDense(const Dense& dense, const Array& x) {
+  const size_t rows = x.size() / dense.channels();
   const Memory operand_bytes(dense.OperandBytes(rows));
   const Operand operand = dense.OperandIn(operand_bytes.data(), rows);
-  Array padded = Reshaped(x, depth, rows, stored.depth);
-  dense.Encode({padded.data(), stored.depth}, 0, rows, 0, stored.depth, operand);
-  Array out(rows * stored.columns);
-  if (rows) dense.Multiply(operand, 0, rows, 0, stored.columns, {out.data(), stored.columns}, false);
+  Array padded = Reshaped(x, dense.channels(), rows, dense.depth());
+  dense.Encode({padded.data(), dense.depth()}, 0, rows, 0, dense.depth(), operand);
+  Array out(rows * dense.columns());
+  if (rows) dense.Multiply(operand, 0, rows, 0, dense.columns(), {out.data(), dense.columns()}, false);
   return out;
 }
 

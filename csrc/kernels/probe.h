@@ -15,7 +15,7 @@ Array RandomArray(size_t size, unsigned seed);
 // x [rows, depth] · weights [depth, columns] + bias [columns]
 Array RunDense(const Kernels& kernels, Precision precision, const Array& x, const Array& weights, const Array& bias);
 // x [rows, channels] · stored weights, with all of their padded columns
-Array RunDense(const Kernels& kernels, const StoredDense& stored, const Array& x);
+Array RunDense(const Dense& dense, const Array& x);
 
 struct AttentionOptions {
   Precision precision = Precision::kFloat32;

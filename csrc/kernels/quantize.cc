@@ -21,10 +21,17 @@ float RaiseSmallest(std::vector<float>& sizes, float share) {
   return typical;
 }
 
+// Training gives a large channel a high gain, and small weights where it is read. Guessing too high costs much less
+// than guessing too low. The power and the limit suit twelve trained encoders; half or twice the limit does about as
+// well.
+float GuessDeviation(float gain, float relative_norm) {
+  const float excess = gain / std::min(relative_norm, 1.0f);
+  return std::min(32.0f, std::pow(excess, 1.25f));
+}
+
 // After the rotation, both rounding errors grow with ‖(x - c)·F‖·‖F⁻¹·W‖, which is least when each factor squared is
-// its channel's weight norm over its deviation. Channels that look tiny are not trusted to stay so. Without
-// calibration, the best guess is that training gave large channels small weights; a norm's scale and shift predict
-// less. The random signs keep an input of one sign from piling up in the first rotated channel.
+// its channel's weight norm over its deviation. Channels that look tiny are not trusted to stay so. The random signs
+// keep an input of one sign from piling up in the first rotated channel.
 void Balance(Rows weights, ChannelHints hints, const StoredDense& stored) {
   std::vector<float> norms(stored.depth), deviations(stored.depth);
   for (size_t k = 0; k < stored.depth; ++k) {
@@ -35,16 +42,18 @@ void Balance(Rows weights, ChannelHints hints, const StoredDense& stored) {
     norms[k] = std::sqrt(std::accumulate(squares, squares + kPadding, 0.0f));
   }
   const float typical_norm = RaiseSmallest(norms, 0.01f);
-  if (hints.count) {
-    std::copy_n(hints.deviations, hints.count, deviations.begin());
-    RaiseSmallest(deviations, 0.5f);
+  if (hints.deviations.empty()) {
+    for (size_t k = 0; k < stored.depth; ++k) {
+      deviations[k] = GuessDeviation(k < hints.gains.size() ? hints.gains[k] : 1, norms[k] / typical_norm);
+    }
   } else {
-    for (size_t k = 0; k < stored.depth; ++k) deviations[k] = std::clamp(typical_norm / norms[k], 0.5f, 4.0f);
+    std::ranges::copy(hints.deviations, deviations.begin());
+    RaiseSmallest(deviations, 0.5f);
   }
   std::mt19937 signs;
   float* bias = stored.bias();
   for (size_t k = 0; k < stored.depth; ++k) {
-    const float centre = stored.centres()[k] = k < hints.count ? hints.means[k] : 0;
+    const float centre = stored.centres()[k] = k < hints.means.size() ? hints.means[k] : 0;
     const float factor = stored.factors()[k] = std::sqrt(norms[k] / deviations[k]) * (signs() & 1 ? -1 : 1);
     const float inverse = 1 / (factor * RotationSize(BlockSize(stored.depth, k / kBlock * kBlock)));
     for (size_t c = 0; c < stored.columns; ++c) {

@@ -101,7 +101,7 @@ TEST(Int8WeightsOfVersion1AreMultipliedAtTheirOwnLimits) {
   w.resize(kDepth * kPadding);
   for (size_t i = 0; i < w.size(); ++i) x[i % kPadding * kDepth + i / kPadding] = w[i];
   const reference::Doubles expected = reference::Dense(Widen(x), w, Array(kPadding));
-  ExpectNear(RunDense(path.kernels, stored, x), expected, 0.015 * std::ranges::max(expected), "aligned rows");
+  ExpectNear(RunDense(Dense(path.kernels, stored), x), expected, 0.015 * std::ranges::max(expected), "aligned rows");
 }
 
 // Rounding to n steps in a deviation costs 1 / (n·√12) on each side, and n is at least 29.
@@ -128,7 +128,7 @@ TEST(StoredWeightsLoadBackToTheirRounding) {
     stored.data = bytes.data();
     Array padded = w, loaded((kChannels + 1) * kColumns);
     padded.resize(stored.depth * kColumns);
-    StoreDense(padded.data(), bias.data(), {means.data(), deviations.data(), kChannels}, stored);
+    StoreDense(padded.data(), bias.data(), {means, deviations}, stored);
     LoadDense(stored, 0, {loaded.data(), kColumns});
     const Array loaded_bias(loaded.end() - kColumns, loaded.end());
     loaded.resize(w.size());
