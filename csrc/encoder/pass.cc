@@ -367,7 +367,7 @@ void Pass::Allocate() {
   for (const SequencePlan& plan : plans_)
     keys = std::max(keys, plan.keys.size()), queries = std::max(queries, plan.rows());
   for (const auto& layer : call_.model.packed().layers) {
-    narrow = std::max({narrow, layer->dense(kQkv).OperandBytes(rows), layer->dense(kAttentionOut).OperandBytes(rows)});
+    for (const Part part : {kQkv, kAttentionOut, kUp}) narrow = std::max(narrow, layer->dense(part).OperandBytes(rows));
     wide = std::max(wide, layer->dense(kDown).OperandBytes(rows));
   }
   for (const LayerDescription& layer : call_.description.layers) {

@@ -36,7 +36,10 @@ Header HeaderOf(const LayerDescription& layer) {
 }
 
 StoredDense DenseOf(const LayerDescription& layer, Part part, std::byte* data = nullptr) {
-  return StoredDense::Of(layer.precision, layer.sizes.Depth(part), layer.sizes.PaddedColumns(part), data);
+  StoredDense stored = StoredDense::Of(layer.precision, layer.sizes.Depth(part), layer.sizes.PaddedColumns(part), data);
+  // In trained models these are a third of the work, and cause nearly half of the output's squared error.
+  stored.sensitive = part == kQkv || part == kAttentionOut;
+  return stored;
 }
 
 size_t NormOffset(const LayerDescription& layer, size_t index) {

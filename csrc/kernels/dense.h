@@ -27,6 +27,7 @@ struct StoredDense {
   size_t channels, depth, columns;  // `depth` is `channels`, padded
   std::byte* data;
   uint32_t version = kStoredVersion;
+  bool sensitive = false;  // whether its error is worth the time of short spans
 
   static StoredDense Of(Precision precision, size_t channels, size_t columns, std::byte* data = nullptr) {
     return {.precision = precision,
@@ -38,7 +39,7 @@ struct StoredDense {
 
   // Weights of version 1 keep to kPairLimit but not to kWeightNormLimit, which short spans nearly always meet. A narrow
   // layer is too cheap to be worth the error of long ones.
-  size_t span() const { return version == 1 || depth < kBlock ? kShortSpan : kLongSpan; }
+  size_t span() const { return version == 1 || sensitive || depth < kBlock ? kShortSpan : kLongSpan; }
   size_t Int8Only(size_t count) const { return precision == Precision::kInt8 ? count : 0; }
   size_t ScaleCount() const { return Int8Only(DivideUp(depth, kBlock) * columns); }
   size_t FloatCount() const { return columns + Int8Only(2 * depth) + ScaleCount(); }

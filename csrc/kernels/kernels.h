@@ -24,7 +24,7 @@ constexpr size_t RotationSize(size_t block_size) { return block_size & (~block_s
 // x86 without dot products adds int8 products in 16 bits. Each span of channels is two such sums, or strands: channels
 // 0, 1, 4, 5, 8, 9 and so on, and the rest. A sum may wrap on the way if its last value fits, which by Cauchy-Schwarz
 // it does if the L2 norms of the two strands multiply to at most 32767. kWeightNormLimit shares that out so that the
-// weights' rounding error is like the rows'. Short spans have a quarter less error, and cost a twentieth in speed.
+// weights' rounding error is like the rows'. Short spans have a quarter less error, and cost a twelfth in speed.
 inline constexpr size_t kLongSpan = 64, kShortSpan = 32;
 inline constexpr float kWeightNormLimit = 195.2f;
 inline constexpr float kRoundingNorm = 2.84f;  // the most that rounding adds to a strand's norm: √32 / 2
