@@ -1,4 +1,4 @@
-// With c the channel means, F a diagonal of signed factors and H a Hadamard matrix,
+// With c the channel centres, F a diagonal of signed factors and H a Hadamard matrix,
 //
 //   x·W + b = ((x - c)·F·H) · (H⁻¹·F⁻¹·W) + (c·W + b).
 //
@@ -29,6 +29,18 @@ float GuessDeviation(float gain, float relative_norm) {
   return std::min(32.0f, std::pow(excess, 1.25f));
 }
 
+// A mean that is small beside a wide deviation comes from a few huge tokens, which the output hardly depends on. Taking
+// all of it away would push the other tokens off centre.
+std::vector<float> Centres(ChannelHints hints) {
+  const double usual = std::accumulate(hints.deviations.begin(), hints.deviations.end(), 0.0) / hints.means.size();
+  std::vector<float> centres(hints.means.size());
+  std::ranges::transform(hints.means, hints.deviations, centres.begin(), [&](double mean, double deviation) {
+    const double trust = mean * mean + usual * usual;
+    return trust > 0 ? mean * trust / (trust + deviation * deviation) : 0;
+  });
+  return centres;
+}
+
 // After the rotation, both rounding errors grow with ‖(x - c)·F‖·‖F⁻¹·W‖, which is least when each factor squared is
 // its channel's weight norm over its deviation. Channels that look tiny are not trusted to stay so. The random signs
 // keep an input of one sign from piling up in the first rotated channel.
@@ -42,6 +54,7 @@ void Balance(Rows weights, ChannelHints hints, const StoredDense& stored) {
     norms[k] = std::sqrt(std::accumulate(squares, squares + kPadding, 0.0f));
   }
   const float typical_norm = RaiseSmallest(norms, 0.01f);
+  std::fill_n(stored.centres(), stored.depth, 0.0f);
   if (hints.deviations.empty()) {
     for (size_t k = 0; k < stored.depth; ++k) {
       deviations[k] = GuessDeviation(k < hints.gains.size() ? hints.gains[k] : 1, norms[k] / typical_norm);
@@ -49,11 +62,12 @@ void Balance(Rows weights, ChannelHints hints, const StoredDense& stored) {
   } else {
     std::ranges::copy(hints.deviations, deviations.begin());
     RaiseSmallest(deviations, 0.5f);
+    std::ranges::copy(Centres(hints), stored.centres());
   }
   std::mt19937 signs;
   float* bias = stored.bias();
   for (size_t k = 0; k < stored.depth; ++k) {
-    const float centre = stored.centres()[k] = k < hints.means.size() ? hints.means[k] : 0;
+    const float centre = stored.centres()[k];
     const float factor = stored.factors()[k] = std::sqrt(norms[k] / deviations[k]) * (signs() & 1 ? -1 : 1);
     const float inverse = 1 / (factor * RotationSize(BlockSize(stored.depth, k / kBlock * kBlock)));
     for (size_t c = 0; c < stored.columns; ++c) {

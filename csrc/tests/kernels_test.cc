@@ -104,6 +104,17 @@ TEST(Int8WeightsOfVersion1AreMultipliedAtTheirOwnLimits) {
   ExpectNear(RunDense(Dense(path.kernels, stored), x), expected, 0.015 * std::ranges::max(expected), "aligned rows");
 }
 
+// One token in twenty is huge in the first channel. The second channel is far from 0 in all.
+TEST(Int8CentresOnASteadyMeanButNotOnRareTokens) {
+  StoredDense stored = StoredDense::Of(Precision::kInt8, kBlock, kPadding);
+  const Memory bytes(stored.Bytes());
+  stored.data = bytes.data();
+  Array means(kBlock), deviations(kBlock, 1);
+  means[0] = means[1] = 10, deviations[0] = 44;
+  StoreDense(RandomArray(kBlock * kPadding, 1).data(), Array(kPadding).data(), {means, deviations}, stored);
+  ExpectNear({stored.centres(), stored.centres() + 3}, {0, 10, 0}, 0.5, "centres");
+}
+
 // Rounding to n steps in a deviation costs 1 / (n·√12) on each side, and n is at least 29.
 TEST(Int8HasTheErrorOfItsRoundingAndNoMore) {
   constexpr size_t kRows = 64, kDepth = 512, kColumns = 64;
@@ -121,7 +132,7 @@ TEST(Int8HasTheErrorOfItsRoundingAndNoMore) {
 TEST(StoredWeightsLoadBackToTheirRounding) {
   constexpr size_t kChannels = 300, kColumns = 128;
   const Array w = RandomArray(kChannels * kColumns, 1), bias = RandomArray(kColumns, 2);
-  const Array means = RandomArray(kChannels, 3), deviations(kChannels, 1);
+  const Array means = RandomArray(kChannels, 3), deviations(kChannels, 1e-4f);
   for (const Precision precision : kPrecisions) {
     StoredDense stored = StoredDense::Of(precision, kChannels, kColumns);
     const Memory bytes(stored.Bytes());
