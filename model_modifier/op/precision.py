@@ -15,7 +15,7 @@ from model_modifier.op.summary import precision_name
 from model_modifier.op.weights import Weights
 
 LIMIT = 0.1
-"""Of the error, as a share of the output. This leaves a cosine of 0.995. Trained BERTs have 0.04 to 0.06 in int8."""
+"""Of the error, as a share of the output. This leaves a cosine of 0.995. Trained BERTs have 0.02 to 0.06 in int8."""
 VARIATION_LIMIT = 0.25
 """As a share of how much the output varies between tokens, since a large part that all have would hide the error."""
 _LENGTH = 32
